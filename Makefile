@@ -8,7 +8,7 @@ SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8
 VM := $(BIN)/python scripts/rdma_vm
 
 .PHONY: dist wheelhouse ptx run test test-browser test-install test-toolchain test-gpu test-machines lint bench lock clean runtime tools toolchain
-.PHONY: evidence docs hooks test-docs test-proof kernels pin-kernels test-cluster run-rdma test-rdma vm-ready
+.PHONY: evidence docs fuzz hooks test-docs test-proof kernels pin-kernels test-cluster run-rdma test-rdma vm-ready
 
 run: runtime
 	$(BIN)/hva --allow-cpu $(ARGS)
@@ -80,6 +80,11 @@ evidence: tools vm-ready
 
 bench: $(VENV)/.browser tools
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
+
+# ARGS is a target of scripts/fuzz.py, and then libFuzzer's flags.
+fuzz: tools
+	$(INSTALL) --no-build-isolation --editable '.[fuzz]'
+	PYTHONPATH=tests $(BIN)/python scripts/fuzz.py $(ARGS)
 
 ptx: toolchain
 	LD_LIBRARY_PATH=.cache/toolchain/nvrtc $(BIN)/python scripts/make_ptx.py

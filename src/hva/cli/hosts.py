@@ -11,6 +11,8 @@ from hva.model.hosts import fold_hosts, parse_hosts
 from hva.model.settings import FORWARDED_BY_DEFAULT, Launcher, LauncherKind
 
 _MOST_RANKS = 1 << 20
+# Each is a process. Eight GPUs in eight partitions each take 64.
+_MOST_RANKS_OF_A_HOST = 1024
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\*?")
 # The flags that only some launchers take.
 _TAKEN_BY = {
@@ -67,6 +69,8 @@ def layout_from(arguments: argparse.Namespace) -> dict[str, Any]:
     per_host = arguments.ppn or -(-ranks // len(hosts))
     if per_host * len(hosts) < ranks:
         raise UsageError(f"-ppn {per_host} on {len(hosts)} host(s) leaves no room for -n {ranks}")
+    if (crowd := min(per_host, ranks)) > _MOST_RANKS_OF_A_HOST:
+        raise UsageError(f"a host may have at most {_MOST_RANKS_OF_A_HOST} ranks, and these flags give it {crowd}")
     return {"ranks": ranks, "ranks_per_host": per_host, "hosts": hosts, "launcher": launcher}
 
 

@@ -3,17 +3,23 @@
 from collections.abc import Sequence
 
 from hva.model.errors import UsageError
-from hva.model.hosts import fold_hosts, parse_hosts
+from hva.model.hosts import MOST_HOSTS, fold_hosts, parse_hosts
 from hva.model.storage import decode_text, read_input
+
+# A file may describe a whole site, of which a run takes a part.
+_MOST_NAMED = 4 * MOST_HOSTS
 
 
 def read_groups(path: str, hosts: Sequence[str]) -> dict[str, str]:
     """The leaf switch of each of these hosts. The file may name more. Raises UsageError."""
     groups: dict[str, str] = {}
+    named = 0
     for number, line in enumerate(decode_text(read_input(path, "groups file"), path).split("\n"), 1):
         where = f"{path}:{number}"
         group, lists = _parse(line.partition("#")[0].split(), where)
         for host in (host for text in lists for host in parse_hosts(text, where)):
+            if (named := named + 1) > _MOST_NAMED:
+                raise UsageError(f"{where}: the file names more than {_MOST_NAMED} hosts")
             if groups.setdefault(host.lower(), group) != group:
                 raise UsageError(f"{where}: {host} is behind {groups[host.lower()]} already; give it one switch")
     if missing := [host for host in hosts if host.lower() not in groups]:

@@ -15,6 +15,8 @@ from hva.model.storage import decode_text
 
 COLUMNS = ("test", "class", "when", "expected", "ticket", "reason")
 
+_MOST_ROWS = 100_000
+_LONGEST_WHEN = 1000
 _CLASSES: dict[str, CheckClass] = {
     "MUST_PASS": "must_pass",
     "REGRESSION": "must_pass",
@@ -40,11 +42,13 @@ _ROW_START = re.compile(rf"\n[^,;\t\n]+[,;\t] *({'|'.join(_CLASSES)}) *([,;\t\n]
 
 def parse_policy(data: bytes, path: str) -> Policy:
     """Raises UsageError with the file, the line and the cause."""
-    rows = []
+    rows: list[Row] = []
     for line, cells in _records(decode_text(data, path).translate(_INVISIBLE) + "\n"):
         try:
             if not _is_header(cells):
                 rows.append(_row(cells, line))
+            if len(rows) > _MOST_ROWS:
+                raise ValueError(f"a policy may have at most {_MOST_ROWS} rows")
         except ValueError as error:
             raise UsageError(f"{path}:{line}: {error}") from None
     return Policy(rows, path, hashlib.sha256(data).hexdigest())
@@ -101,5 +105,7 @@ def _row(cells: list[str], line: int) -> Row:
         raise ValueError(f"{pattern[:80]!r} is neither a check's id nor a glob")
     if expected and expected.lower() not in _EXPECTED:
         raise ValueError(f"unknown `expected` {expected[:80]!r}; use fail, pass, skip or none")
+    if len(when) > _LONGEST_WHEN:
+        raise ValueError(f"a `when` may have at most {_LONGEST_WHEN} characters")
     check_class = _CLASSES[class_name.upper()]
     return Row(pattern, check_class, when, parse_when(when), expected.lower() or "fail", ticket, reason, line)

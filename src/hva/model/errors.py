@@ -32,7 +32,7 @@ def near_misses(word: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     spellings = {name.lower(): name for name in known}
-    wanted = word.lower().replace("*", "")
+    wanted = word[:200].lower().replace("*", "")
     close = get_close_matches(wanted, spellings, n=3) + [name for name in spellings if wanted and wanted in name]
     names = [spellings[name] for name in dict.fromkeys(close)][:3]
     return f"; did you mean {', '.join(names)}?" if names else ""

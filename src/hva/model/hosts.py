@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from hva.model.errors import UsageError
 from hva.model.storage import decode_text, read_input
@@ -12,7 +12,9 @@ MOST_HOSTS = 1 << 16
 # It can't be taken for an option, a path or shell syntax.
 _NAME = re.compile(r"[A-Za-z0-9_:][A-Za-z0-9_.:%+-]{0,252}")
 _BRACKETS = re.compile(r"\[([^][]*)\]")
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^][]*\])")
+# A comma between brackets belongs to its range.
+_RANGE_OR_COMMA = re.compile(r"\[[^][]*\]|(,)")
+_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18})(?:/[0-9]{1,18})?)?")
 
 
 def parse_hosts(text: str, source: str) -> tuple[str, ...]:
@@ -40,21 +42,23 @@ def fold_hosts(hosts: Iterable[str]) -> str:
     return ",".join(filter(None, (folded, *odd)))
 
 
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in _COMMA_OUTSIDE_BRACKETS.split(text)]
+def _items(text: str) -> Iterator[str]:
+    start = 0
+    for comma in (match for match in _RANGE_OR_COMMA.finditer(text) if match[1]):
+        yield text[start : comma.start()].strip()
+        start = comma.end()
+    yield text[start:].strip()
 
 
-def _file_items(path: str) -> list[tuple[str, str]]:
+def _file_items(path: str) -> Iterator[tuple[str, str]]:
     lines = decode_text(read_input(path, "host file"), path).split("\n")
-    items = [
-        (f"{path}:{number}", item)
-        for number, line in enumerate(lines, 1)
-        for item in _items(line.partition("#")[0])
-        if item
-    ]
-    if not items:
+    empty = True
+    for number, line in enumerate(lines, 1):
+        for item in filter(None, _items(line.partition("#")[0])):
+            empty = False
+            yield f"{path}:{number}", item
+    if empty:
         raise UsageError(f"{path}: it names no host")
-    return items
 
 
 def _expand(pattern: str, where: str) -> list[str]:
@@ -62,7 +66,7 @@ def _expand(pattern: str, where: str) -> list[str]:
         raise UsageError(f"{where}: a host's name is empty")
     if not _NAME.fullmatch(_BRACKETS.sub("0", pattern)):
         hint = "; --ssh-user names the user" if "@" in pattern else ""
-        raise UsageError(f"{where}: {pattern!r} is neither a host nor a range such as node[01-16]{hint}")
+        raise UsageError(f"{where}: {pattern[:80]!r} is neither a host nor a range such as node[01-16]{hint}")
     if "[" not in pattern:
         return [pattern]
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetError
@@ -70,13 +74,17 @@ def _expand(pattern: str, where: str) -> list[str]:
     try:
         # NodeSet would fill the memory with a range that has a few digits too many.
         if math.prod(map(_span, _BRACKETS.findall(pattern))) > MOST_HOSTS:
-            raise UsageError(f"{where}: {pattern} is more than {MOST_HOSTS} hosts")
+            raise UsageError(f"{where}: {pattern[:80]} is more than {MOST_HOSTS} hosts")
         return list(NodeSet(pattern, resolver=RESOLVER_NOGROUP))
     except (NodeSetError, ValueError):
-        raise UsageError(f"{where}: {pattern!r} has a bad range; write it as node[01-16,20]") from None
+        raise UsageError(f"{where}: {pattern[:80]!r} has a bad range; write it as node[01-16,20]") from None
 
 
 def _span(ranges: str) -> int:
     """At least as many as the numbers in `1-4,7`. Raises ValueError."""
-    bounds = [[int(number) for number in part.partition("/")[0].split("-")] for part in ranges.split(",")]
-    return sum(abs(each[-1] - each[0]) + 1 for each in bounds)
+    count = 0
+    for part in ranges.split(","):
+        if not (bounds := _RANGE.fullmatch(part.strip())):
+            raise ValueError(part)
+        count += abs(int(bounds[2] or bounds[1]) - int(bounds[1])) + 1
+    return count

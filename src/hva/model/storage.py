@@ -1,23 +1,26 @@
 """Reads the files that people write, and writes files that are never seen half done."""
 
-import codecs
+import math
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hva.model.errors import OutputError, UsageError
 from hva.model.units import MiB, format_size
 
 INPUT_LIMIT = 8 * MiB
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+# The library's sampling is made for prose, and takes a short UTF-8 line with "5 °C" for cp1252. With one byte
+# sampled, the first encoding that fits wins. Latin-1 fits all, so a comment in another code page costs no row.
+_USUAL: dict[str, Any] = {
+    "cp_isolation": ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"],
+    "steps": 1,
+    "chunk_size": 1,
 }
+# Offered together with those, these would win short cp1252 lines.
+_WIDE: dict[str, Any] = {"cp_isolation": ["utf_16_le", "utf_16_be", "utf_32", "latin_1"]}
 
 
 def read_input(path: str, what: str, limit: int = INPUT_LIMIT) -> bytes:
@@ -34,13 +37,10 @@ def read_input(path: str, what: str, limit: int = INPUT_LIMIT) -> bytes:
 
 def decode_text(data: bytes, path: str) -> str:
     """The text of a file as an editor or spreadsheet saved it, with plain newlines."""
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding or "utf-8-sig")
-    except UnicodeError:
-        text = data.decode(encoding or "cp1252", errors="replace")
+    from charset_normalizer import from_bytes
+
+    among = _WIDE if b"\0" in data[:2] else _USUAL
+    text = str(from_bytes(data, threshold=math.inf, preemptive_behaviour=False, **among).best())
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1

@@ -6,13 +6,13 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib.util import decode_source
 from types import ModuleType
 
 import hva.checks
 from hva.kit.check import REGISTRY
 from hva.model.errors import UsageError
 from hva.model.settings import SiteFile
-from hva.model.storage import decode_text
 
 ENTRY_POINT_GROUP = "hva.checks"
 
@@ -36,7 +36,10 @@ def load_site(files: Sequence[SiteFile]) -> None:
 
 
 def _load_file(file: SiteFile, module_name: str) -> None:
-    source = decode_text(file.source, file.path)
+    try:
+        source = decode_source(file.source)
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise UsageError(f"{file.path}: Python can't decode it ({error}); save it as UTF-8") from None
     # Tracebacks and failed asserts quote the source, and this host may not have the file.
     linecache.cache[file.path] = (len(source), None, source.splitlines(keepends=True), file.path)
     module = sys.modules[module_name] = ModuleType(module_name)

@@ -82,3 +82,15 @@ def test_a_checks_file_that_never_finishes_loading(hva):
 def test_a_second_expect_adds_to_the_first(hva):
     run = hva("--backend=sim-hip", "--filter=syn_pass", "--expect=gpus=8", "--expect=nics=1")
     assert run.report["config"]["expect"] == {"gpus": 8, "nics": 1}
+
+
+def test_a_checks_file_is_decoded_as_python_decodes_it(hva):
+    source = f"# coding: koi8-r\n{IMPORT}check('word', category='site/x')(lambda: print(ascii('ош'), end=''))"
+    (hva.folder / "site.py").write_bytes(source.encode("koi8-r"))
+    assert hva("--checks", "site.py", "--filter", "word").checks["word"]["results"][0]["output"] == ascii("ош")
+
+
+@pytest.mark.parametrize("data", [IMPORT.encode("utf-16"), b"\n\n# Gr\xf6\xdfe\n", b"# coding: unheard-of\n"])
+def test_a_checks_file_that_python_cannot_decode(hva, data):
+    (hva.folder / "site.py").write_bytes(data)
+    assert_refused(hva("--checks", "site.py"), "site.py: Python can't decode it", "UTF-8")

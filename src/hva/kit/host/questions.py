@@ -92,16 +92,17 @@ def _dmabuf_support(machine: Machine) -> dict[str, bool]:
 
 def _kernel_log(machine: Machine) -> KernelLog:
     try:
-        descriptor = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+        with in_flight("a read of /dev/kmsg"), ExitStack() as opened:
+            descriptor = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+            opened.callback(os.close, descriptor)
+            return read_kernel_log(descriptor)
     except OSError:
         return KernelLog(readable=False)
-    try:
-        with in_flight("a read of /dev/kmsg"):
-            lines = [line for line in _records(descriptor) if _OF_INTEREST.search(line)]
-    except OSError:
-        return KernelLog(readable=False)
-    finally:
-        os.close(descriptor)
+
+
+def read_kernel_log(descriptor: int) -> KernelLog:
+    """Keeps the last lines that concern devices. Raises OSError."""
+    lines = [line for line in _records(descriptor) if _OF_INTEREST.search(line)]
     return KernelLog(readable=True, lines=tuple(lines[-_MOST_LINES:]))
 
 
