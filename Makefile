@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8
 VM := $(BIN)/python scripts/rdma_vm
 
-.PHONY: dist wheelhouse ptx run test test-browser test-install test-toolchain test-gpu test-machines lint bench lock clean runtime tools toolchain
+.PHONY: dist wheelhouse ptx run test test-opencl test-browser test-install test-toolchain test-gpu test-machines lint bench lock clean runtime tools toolchain
 .PHONY: evidence docs fuzz hooks test-docs test-proof kernels pin-kernels test-cluster run-rdma test-rdma vm-ready
 
 run: runtime
@@ -18,6 +18,9 @@ test: tools
 
 test-proof: tools
 	$(BIN)/pytest tests/proof $(ARGS)
+
+test-opencl: tools
+	$(BIN)/pytest tests/opencl $(ARGS)
 
 test-browser: $(VENV)/.browser tools
 	$(BIN)/pytest tests/browser $(ARGS)
@@ -111,14 +114,17 @@ runtime: $(VENV)/.runtime
 
 tools: runtime $(VENV)/.tools
 
+# The C comes first, so that a missing compiler is one line and not pip's page. PoCL has wheels for few platforms.
 $(VENV)/.runtime: pyproject.toml requirements.lock
+	@$(PYTHON) scripts/compile_c.py
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) hatchling editables
-	$(INSTALL) --no-build-isolation --editable '.[opencl]'
+	$(INSTALL) --no-build-isolation --only-binary pyopencl --editable '.[opencl]' \
+		|| $(INSTALL) --no-build-isolation --editable .
 	@touch $@
 
 $(VENV)/.tools: $(VENV)/.runtime
-	$(INSTALL) --no-build-isolation --editable '.[opencl,dev]'
+	$(INSTALL) --no-build-isolation --editable '.[dev]'
 	@touch $@
 
 $(VENV)/.browser: $(VENV)/.runtime

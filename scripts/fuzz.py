@@ -122,7 +122,9 @@ def snapshot_files(data):
     if name in tree.environ:
         judge(Sysroot(root, tree.environ | {name: text}))
     elif name.startswith("/hva-answers"):
-        judge_files(Sysroot(root.changed({name: content}), tree.environ), tree.facts())
+        changed = root.changed({name: content})
+        questions.QUESTIONS[Path(name).stem].saved_answer(changed)
+        judge(Sysroot(changed, tree.environ))
     else:
         judge(Sysroot(root.changed({name: Link(text) if isinstance(tree.files[name], Link) else content}), {}))
 
@@ -180,7 +182,13 @@ def main():
             refusal = str(error)
         assert len(refusal) < 2000, refusal
 
-    flags = ["-max_total_time=180", "-timeout=5", "-rss_limit_mb=1024", f"-artifact_prefix={corpus}-"]
+    flags = [
+        "-max_total_time=180",
+        "-timeout=10",
+        "-len_control=10",
+        "-rss_limit_mb=1024",
+        f"-artifact_prefix={corpus}-",
+    ]
     atheris.Setup([sys.argv[0], *flags, *sys.argv[2:], str(corpus)], one_input)
     atheris.Fuzz()
 

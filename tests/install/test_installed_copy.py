@@ -88,3 +88,18 @@ def test_the_wheelhouse_is_all_that_a_machine_with_no_index_needs_and_the_selfte
     call(sys.executable, "-m", "venv", venv)
     call(venv / "bin/pip", "--isolated", "install", "--no-index", "--find-links", folder / "wheelhouse", "hva")
     assert call(venv / "bin/hva", "selftest", cwd=folder).endswith("SELFTEST: PASS\n")
+
+
+@pytest.mark.parametrize("how", ["make", "pip"])
+def test_without_a_compiler_installing_says_what_to_install(how, tmp_path):
+    call("git", "clone", "--quiet", ROOT, tmp_path)
+    command = (
+        ["make", "run"]
+        if how == "make"
+        else [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "."]
+    )
+    run = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | {"CC": "absent-cc"}, capture_output=True, text=True, check=False
+    )
+    assert (run.returncode != 0, "Traceback" in run.stdout + run.stderr) == (True, False)
+    assert "hva needs a C compiler to install, and finds no `absent-cc`: install gcc" in run.stderr

@@ -30,9 +30,9 @@ def on_gpu(backend, body, fault=None, ordinal=0, settings=None):
     )
 
 
-def on_each_backend(tmp_path_factory, *args):
+def on_each_backend(tmp_path_factory, *args, backends=BACKENDS):
     """The command's run over all GPU checks, by back end. They run side by side."""
-    hvas = {backend: Hva(tmp_path_factory.mktemp(backend)) for backend in BACKENDS}
+    hvas = {backend: Hva(tmp_path_factory.mktemp(backend)) for backend in backends}
     started = {
         name: hva.start(*args, "--backend", name, *GPU_CHECKS, "--max-bytes", "64KiB") for name, hva in hvas.items()
     }

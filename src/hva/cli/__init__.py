@@ -34,7 +34,7 @@ def main() -> int:
         _restart_with_assertions(argv)
 
     from hva.cli import streams
-    from hva.model.errors import CommandError
+    from hva.model.errors import CommandError, LaunchError
 
     streams.prepare()
     command = argv.pop(0) if argv and argv[0] in COMMANDS else "worker" if "--worker" in argv else "run"
@@ -46,6 +46,11 @@ def main() -> int:
     except KeyboardInterrupt:
         streams.complain("interrupted")
         code = 1
+    except (OSError, MemoryError, RuntimeError, ImportError) as error:
+        if not (limit := _own_limit(error)):
+            raise
+        streams.complain(limit)
+        code = LaunchError.exit_code
     streams.finish()
     return code
 
@@ -66,6 +71,14 @@ def _run(command: str, argv: list[str]) -> int:
     except HelpWanted as text:
         streams.emit(str(text))
         return 0
+
+
+def _own_limit(error: Exception) -> str | None:
+    from hva.diagnose.limits import limit_reached
+    from hva.run.processes import own_limits
+
+    text = f"{type(error).__name__}: {error}"
+    return (limit := limit_reached(own_limits(), text)) and f"{limit}, and ran out: {text}"
 
 
 def _restart_with_assertions(argv: list[str]) -> None:

@@ -9,6 +9,7 @@ from hva.cli import streams
 from hva.cli.parser import Parser
 from hva.measure.compare import compare
 from hva.measure.figures import figures_of
+from hva.model.errors import UsageError
 from hva.model.saved import read_report
 from hva.views.blocks import Format, render
 from hva.views.comparison import against_baseline, caveats, listing
@@ -25,7 +26,7 @@ Exit 1: there is nothing to show, or a regression under --fail-on-regression. Ex
 def main(argv: Sequence[str]) -> int:
     arguments = _parser().parse(argv)
     if arguments.fail_on_regression and not arguments.baseline:
-        streams.complain("warning: with no --baseline, nothing can be a regression")
+        raise UsageError("--fail-on-regression needs a --baseline: without one, nothing can be a regression")
     named = {path: read_report(path) for path in (*arguments.reports, *arguments.baseline)}
     reports, baselines = ([named[path] for path in paths] for paths in (arguments.reports, arguments.baseline))
     if baselines:

@@ -58,7 +58,11 @@ def add_checks_flag(add: Callable[..., object], meaning: str = "add the checks i
 
 def add_backend_flags(add: Callable[..., object]) -> None:
     add("--backend", metavar="NAME", choices=get_args(Backend), help="%(choices)s; default: detected")
-    add("--allow-cpu", action="store_true", help="on a machine with no GPU, check an OpenCL CPU device instead")
+    add(
+        "--allow-cpu",
+        action="store_true",
+        help="on a machine with no GPU, check an OpenCL CPU device, or else the simulator",
+    )
 
 
 def add_policy_flag(add: Callable[..., object]) -> None:
@@ -95,9 +99,15 @@ def local_settings(
     arguments: argparse.Namespace, command: Sequence[str], seed: int | None = None, **more: Any
 ) -> Settings:
     """From the flags that a hook has too. Reads the files that they name. Raises UsageError."""
+    config = config_from(arguments, arguments.expect)
+    names = (assignment.partition("=")[0].strip() for assignment in arguments.set)
+    bounds = tuple(name for name in names if name.startswith(("floors.", "ceilings.")))
+    if bounds and more.get("kind", "func") == "func":
+        raise UsageError(f"--set {bounds[0]} needs measurements, which only a run with --kind perf or all takes")
     return Settings(
         command=tuple(word.encode(errors="replace").decode() for word in command),
-        config=config_from(arguments, arguments.expect),
+        config=config,
+        typed_bounds=bounds,
         site_files=site_files(arguments.checks),
         filter_id=arguments.filter,
         filter_category=arguments.filter_category,

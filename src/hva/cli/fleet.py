@@ -26,12 +26,14 @@ def main(argv: Sequence[str]) -> int:
     arguments = _parser().parse(argv)
     if arguments.sysroot is not None:
         raise UsageError("--sysroot is a saved machine, and a sweep moves data between live ones")
-    per_nic = _settle_ranks(arguments)
-    settings = run_settings(arguments, ["hva", "fleet", *argv], "standard", rank_per_nic=per_nic)
-    groups = {} if arguments.groups is None else read_groups(arguments.groups, settings.hosts_with_ranks)
     outputs = Outputs(arguments, inputs=[arguments.groups])
-    options = Options(groups, arguments.all_pairs, arguments.cross_rail)
-    return outputs.finish(run_fleet(settings, options, outputs.destination, outputs.console))
+    with outputs.destination.withdrawn():
+        per_nic = _settle_ranks(arguments)
+        settings = run_settings(arguments, ["hva", "fleet", *argv], "standard", rank_per_nic=per_nic)
+        groups = {} if arguments.groups is None else read_groups(arguments.groups, settings.hosts_with_ranks)
+        options = Options(groups, arguments.all_pairs, arguments.cross_rail)
+        ending = run_fleet(settings, options, arguments.report, outputs.console)
+    return outputs.finish(ending)
 
 
 def _settle_ranks(arguments: argparse.Namespace) -> bool:

@@ -17,7 +17,6 @@ from hva.cli.flags import (
     add_selection_flags,
     local_settings,
 )
-from hva.cli.outputs import withdraw_pass
 from hva.cli.parser import HelpWanted, Parser, duration
 from hva.hooks.answer import Answer
 from hva.hooks.budget import budget_of
@@ -107,7 +106,7 @@ def _settings(arguments: argparse.Namespace) -> Settings:
                 raise UsageError(f"--{flag} {path}: a hook writes only to a file")
             streams.refuse_to_overwrite(f"--{flag}", path, taken)
             taken.append(path)
-    withdraw_pass(arguments.prometheus)
+    report_file.Destination(arguments.report, arguments.prometheus).withdraw_verdict()
     return local_settings(arguments, _as_a_run(arguments), policy=arguments.policy)
 
 

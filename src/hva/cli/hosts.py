@@ -69,6 +69,9 @@ def layout_from(arguments: argparse.Namespace) -> dict[str, Any]:
     per_host = arguments.ppn or -(-ranks // len(hosts))
     if per_host * len(hosts) < ranks:
         raise UsageError(f"-ppn {per_host} on {len(hosts)} host(s) leaves no room for -n {ranks}")
+    if ranks >= len(hosts) and (idle := hosts[-(-ranks // per_host) :]):
+        fix = f"give -n {per_host * len(hosts)}, or leave it out of -hosts"
+        raise UsageError(f"-n {ranks} with {per_host} on each host leaves no rank for {fold_hosts(idle)}; {fix}")
     if (crowd := min(per_host, ranks)) > _MOST_RANKS_OF_A_HOST:
         raise UsageError(f"a host may have at most {_MOST_RANKS_OF_A_HOST} ranks, and these flags give it {crowd}")
     return {"ranks": ranks, "ranks_per_host": per_host, "hosts": hosts, "launcher": launcher}

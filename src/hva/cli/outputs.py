@@ -1,19 +1,18 @@
 """Where a run's results go: the flags, and the files and lines at its end."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from hva.cli import streams
 from hva.cli.parser import Parser
-from hva.launch.report_file import Destination, clear_views
+from hva.launch.report_file import Destination
 from hva.launch.suite import Ending
 from hva.model.errors import InterruptError, OutputError, UsageError
 from hva.model.report import Report
 from hva.model.storage import write_atomically
 from hva.views.console import Console, notices
+from hva.views.coverage import unheeded
 from hva.views.formats import render
 from hva.views.performance import perf_csv
 from hva.views.terminal import Terminal
@@ -30,18 +29,7 @@ def add_output_flags(parser: Parser) -> None:
     add("--json", action="store_true", help="the report on stdout, and the rest on stderr")
     add("--quiet", action="store_true", help="only the last two lines")
     add("--hide-na", action="store_true", help="leave out the NA lines")
-
-
-def withdraw_pass(prometheus: str | None) -> None:
-    """So that a run which is killed leaves no earlier PASS in that file. Its other series must not vanish meanwhile."""
-    if prometheus is None or not os.path.isfile(prometheus):  # noqa: PTH113 - never raises
-        return
-    from hva.views.prometheus import without_a_pass
-
-    try:
-        write_atomically(prometheus, without_a_pass(Path(prometheus).read_bytes()), "prometheus output")
-    except (OSError, OutputError):
-        clear_views(Destination("", [prometheus]))
+    add("--show-all", action="store_true", help="a line for each check, on a terminal too")
 
 
 class Outputs:
@@ -57,10 +45,9 @@ class Outputs:
         if self._perf_csv is not None:
             streams.refuse_to_overwrite("--perf-csv", self._perf_csv, taken)
         views = (arguments.html, arguments.junit, self._perf_csv)
-        self.destination = Destination(arguments.report, [path for path in views if path is not None])
-        withdraw_pass(arguments.prometheus)
+        self.destination = Destination(arguments.report, arguments.prometheus, views)
         terminal = Terminal(sys.stderr if arguments.json else sys.stdout)
-        self.console = Console(terminal, quiet=arguments.quiet, hide_na=arguments.hide_na)
+        self.console = Console(terminal, quiet=arguments.quiet, hide_na=arguments.hide_na, show_all=arguments.show_all)
 
     def finish(self, ending: Ending) -> int:
         """Returns the exit code."""
@@ -75,7 +62,7 @@ class Outputs:
                 code = error.exit_code
         if not isinstance(ending.error, UsageError):
             self._write_perf_csv(ending.report)
-            for notice in notices(ending.report) if self._arguments.quiet else ():
+            for notice in (*notices(ending.report), *unheeded(ending.report)) if self._arguments.quiet else ():
                 streams.complain(notice)
             self.console.end(ending.report, self._arguments.report)
             if self._arguments.json:

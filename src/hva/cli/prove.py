@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hva.cli.flags import add_shared_flags, settings_from
 from hva.cli.parser import Parser, whole_number
+from hva.gate.requests import gaps_of_flags
 from hva.gate.selection import select
 from hva.launch.catalogue import describe_checks
 from hva.launch.interrupts import interruptible
@@ -21,6 +22,7 @@ from hva.prove.lines import show_verdict
 from hva.prove.rounds import Declared, Sweep, Walk
 from hva.views.console import CPU_NOTICE, SIMULATOR_NOTICE
 from hva.views.terminal import Terminal
+from hva.views.text import first_few
 
 _BURN_S = 0.5
 # The walk and the sweep run a check once for each call, so they keep it small. A burn still does one lap.
@@ -62,6 +64,8 @@ def main(argv: Sequence[str]) -> int:
         runs = [spec for spec in specs for _ in range(_AIMED_RUNS if aimed else 1 + len(spec.faults))]
         with Session(loop, settings, default_limit(settings, runs)) as session:
             survey, needs = survey_hosts(session), Needs(session)
+            for note in (*survey.notes, *(f"{first_few(gap.names)}: {gap.reason}" for gap in gaps_of_flags(settings))):
+                terminal.line("note: ", note)
             for warning in lock_devices(loop, session, survey, specs):
                 terminal.line("warning: ", warning)
             if busy := find_busy_gpus(session, survey, specs):

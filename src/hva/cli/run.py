@@ -28,14 +28,16 @@ def main(argv: Sequence[str]) -> int:
     if arguments.version:
         streams.emit(banner())
         return 0
-    settings = run_settings(arguments, ["hva", *argv], "burn" if arguments.list or arguments.lint else "standard")
     if arguments.list or arguments.lint:
         from hva.cli.listing import lint_policy, list_checks
 
+        settings = run_settings(arguments, ["hva", *argv], "burn")
         return list_checks(settings) if arguments.list else lint_policy(settings)
 
     outputs = Outputs(arguments)
-    return outputs.finish(run_suite(settings, outputs.destination, outputs.console))
+    with outputs.destination.withdrawn():
+        ending = run_suite(run_settings(arguments, ["hva", *argv], "standard"), arguments.report, outputs.console)
+    return outputs.finish(ending)
 
 
 def _parser() -> Parser:

@@ -42,3 +42,8 @@ def finding(
     return Finding(
         part=part, cause=code, severity=severity, evidence=evidence, summary=summary, remedy=remedy or cause.remedy
     )
+
+
+def blames_the_machine(finding: Finding) -> bool:
+    cause = causes_by_code().get(finding.cause)
+    return finding.severity == "error" and (cause is None or cause.of_the_machine)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hva.diagnose.table import finding
+from hva.diagnose.table import blames_the_machine, finding
 from hva.fleet.odd_ones import odd_ones
 from hva.fleet.parts import either, pieces, serials_of
 from hva.fleet.seating import gpu_at, rail_at
@@ -33,6 +33,7 @@ _JUDGED_BY_THE_SWEEP = ("slower-than-siblings", "slow-for-its-link")
 @dataclass
 class FleetDraft(Draft):
     fleet: Fleet = field(default_factory=Fleet)
+    pairing = False
 
     def platform(self) -> Environment:
         """That of most hosts: the first may be the one that has lost its devices."""
@@ -52,12 +53,14 @@ class FleetDraft(Draft):
     def with_parts(self, step: Step, runs: Runs) -> Runs:
         """Gives each failure that has none a finding, so that its part is listed and its host excluded."""
         results = dict(runs.worst)
-        for seat, decision in step.decisions.items():
+        # A two-rank check fails here only for want of -n 2, which is no part's fault.
+        for seat, decision in step.decisions.items() if step.spec.ranks == 1 else ():
             result = results.get(seat) or (undelivered(seat, decision) if decision.unmet_fails else None)
             if result and result.outcome in ("fail", "skip") and decision.check_class == "must_pass":
                 facts = self.survey.facts[seat.host]
-                errors = (each for each in result.findings if each.severity == "error")
-                if not any(host == facts.name for each in errors for host, _ in pieces(each.part)):
+                errors = [each for each in result.findings if each.severity == "error"]
+                named = any(host == facts.name for each in errors for host, _ in pieces(each.part))
+                if not named and all(map(blames_the_machine, errors)):
                     present = {"gpu": facts.runtime.devices and gpu_at(facts, seat), "nic": rail_at(facts, seat)}
                     devices = [f"{facts.name}/{present[part]}" for part in step.spec.parts if present[part]]
                     part = either(devices) if devices and step.spec.scope != "host" else facts.name
@@ -72,8 +75,8 @@ class FleetDraft(Draft):
         report = super().report(stopped)
         facts = {each.name: each for each in self.survey.facts.values()}
         allowed = {entry.id for entry in report.tests if entry.status == "fail" and not entry.gate_fail}
-        findings = _without_echoes(report.findings)
-        errors = (each for each in findings if each.severity == "error")
+        findings = report.findings
+        errors = filter(blames_the_machine, findings)
         bad = tuple(
             dict.fromkeys(each.part for each in errors if not (each.checks and allowed.issuperset(each.checks)))
         )
@@ -115,6 +118,9 @@ class FleetDraft(Draft):
         kept = tuple(each for n, each in enumerate(entry.results) if n not in dropped)
         ranks = dict.fromkeys(str(each.rank) for each in kept)
         return replace(entry, results=kept, reduced_from={rank: entry.reduced_from[rank] for rank in ranks})
+
+    def _worth_telling(self, findings: Sequence[Finding]) -> Sequence[Finding]:
+        return _without_echoes(findings)
 
     def _speed_findings(self, entries: list[Entry]) -> list[Finding]:
         return [

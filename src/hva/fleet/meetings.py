@@ -9,6 +9,7 @@ from hva.fleet.speed import Figure
 from hva.fleet.sweep import Side, Sweep
 from hva.gate.selection import time_limit
 from hva.gate.sharing import busy_seats
+from hva.launch.exercised import DeviceTally
 from hva.launch.session import Session
 from hva.launch.survey import Survey
 from hva.measure.doubts import receipt_of
@@ -23,8 +24,15 @@ Results = tuple[Result, Result]
 
 class Meetings:
     def __init__(
-        self, session: Session, survey: Survey, specs: Mapping[str, CheckSpec], seats: Mapping[Port, Seat], sweep: Sweep
+        self,
+        session: Session,
+        survey: Survey,
+        specs: Mapping[str, CheckSpec],
+        seats: Mapping[Port, Seat],
+        sweep: Sweep,
+        tally: DeviceTally,
     ) -> None:
+        self._tally = tally
         self._session, self._survey, self._specs, self._seats, self._sweep = session, survey, specs, seats, sweep
         # Each port's fastest pass, by check.
         self.passes: dict[str, dict[Port, Result]] = {HOST_MEMORY_CHECK: {}, GPU_MEMORY_CHECK: {}}
@@ -56,6 +64,8 @@ class Meetings:
             done = iter(self._session.run([job for pair in pairs for job in self._jobs(pair, checks[pair])]))
             results |= {pair: (next(done).result, next(done).result) for pair in pairs}
             pairs = [pair for pair in pairs if all(result.outcome == "pass" for result in results[pair])]
+        for pair, both in results.items():
+            self._tally.add({self._seats[port]: each for port, each in zip(pair, both, strict=True)}, paired=True)
         return results
 
     def _jobs(self, pair: Pair, check: str) -> list[Job]:

@@ -20,12 +20,12 @@ from hva.fleet.sweep import MOST_ROUNDS, Sweep
 from hva.gate.plan import Step
 from hva.gate.selection import select
 from hva.kit.host.questions import NVML
+from hva.launch.asking import ask_hosts
 from hva.launch.diagnosis import Diagnosis
-from hva.launch.report_file import Destination
 from hva.launch.session import Session
 from hva.launch.starting import default_limit
 from hva.launch.suite import Ending, plan_run, run_to_report, take_turn
-from hva.launch.survey import ask_hosts, look_at_hosts
+from hva.launch.survey import look_at_hosts
 from hva.launch.watch import Watch
 from hva.model.errors import CommandError, LaunchError, UsageError
 from hva.model.fleet import GPU_MEMORY_CHECK, HOST_MEMORY_CHECK, PAIR_CHECKS, Fleet
@@ -48,10 +48,10 @@ class Options(NamedTuple):
     cross_rail: bool = False
 
 
-def run_fleet(settings: Settings, options: Options, destination: Destination, console: Console) -> Ending:
+def run_fleet(settings: Settings, options: Options, report_path: str, console: Console) -> Ending:
     """As `run_suite`."""
     draft = FleetDraft(settings, fleet=Fleet(hosts=len(settings.hosts_with_ranks)))
-    return run_to_report(draft, destination, console, _select, partial(_run, options))
+    return run_to_report(draft, report_path, console, _select, partial(_run, options))
 
 
 def _select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec]:
@@ -59,8 +59,8 @@ def _select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpe
     solo = {spec.id: replace(spec, ranks=1, level="quick") for spec in catalogue if spec.id in PAIR_CHECKS}
     selected = select([solo.get(spec.id, spec) for spec in catalogue], settings)
     pairs = {spec.id for spec in selected if spec.id in solo}
-    own = [spec for spec in selected if spec.ranks == 1 and spec.id not in solo]
-    if not own and not pairs:
+    own = [spec for spec in selected if spec.id not in solo]
+    if not pairs and all(spec.ranks == 2 for spec in own):
         raise UsageError("the filters match only two-rank checks, and a sweep runs none but its own; use hva -n 2")
     return own + [solo[name] for name in PAIR_CHECKS if pairs and name in (*pairs, HOST_MEMORY_CHECK)]
 
@@ -68,7 +68,7 @@ def _select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpe
 def _run(options: Options, loop: Loop, draft: FleetDraft, selected: Sequence[CheckSpec], console: Console) -> None:
     settings = draft.settings
     rounds = 2 * MOST_ROUNDS + settings.ranks * options.all_pairs
-    timed = [spec for spec in selected for _ in range(rounds // 4 if spec.id in PAIR_CHECKS else 1)]
+    timed = [spec for spec in selected if spec.ranks == 1 for _ in range(rounds // 4 if spec.id in PAIR_CHECKS else 1)]
     session = Session(loop, settings, default_limit(settings, timed), outlive_hosts=True)
     run = _Run(session, draft, console)
     try:
@@ -103,7 +103,7 @@ class _Run:
             draft.untested("it lacks a device that the flags name", fold_hosts(unseated))
         plan_run(self._session, draft, selected, partial(take_turn, loop))
         draft.plan = with_fields(draft.plan, steps=tuple(map(once_a_device, draft.plan.steps)))
-        self._console.begin(draft.heading())
+        self._console.begin(draft.heading(), draft.plan.categories)
 
     def check_each_host(self, diagnosis: Diagnosis) -> None:
         steps = [step for step in self._draft.plan.steps if step.spec.id not in PAIR_CHECKS]
@@ -124,7 +124,7 @@ class _Run:
         share = settings.config.sibling_share
         sweep = Sweep(list(seats), seed=settings.seed, all_pairs=options.all_pairs, sibling_share=share)
         specs = {name: replace(step.spec, ranks=2) for name, step in steps.items()}
-        meetings = Meetings(self._session, draft.survey, specs, seats, sweep)
+        meetings = Meetings(self._session, draft.survey, specs, seats, sweep, draft.tally)
         families: dict[str | None, set[str]] = {}
         for port, seat in seats.items() if options.cross_rail else ():
             rail = rail_at(draft.survey.facts[seat.host], seat)
@@ -137,7 +137,9 @@ class _Run:
             Conclusion(draft, sweep, meetings, seats).cut_short()
             raise
         if options.cross_rail and not sweep.crossings:
-            draft.untested("--cross-rail needs two hosts with sound ports on two rails", "routes between rails")
+            why = "--cross-rail needs two hosts with sound ports on two rails"
+            draft.untested(why, "routes between rails")
+            draft.survey.findings.append(finding("request-unmet", "routes between rails", why))
         conclusion = Conclusion(draft, sweep, meetings, seats)
         for step in steps.values():
             entry = conclusion.record(self._without_the_lost(step))

@@ -39,6 +39,16 @@ class Term:
     def is_unknown(self, environment: Environment) -> bool:
         return self.subject not in ("applies", "sym") and version_of(self.subject, environment) is None
 
+    def is_unreadable(self, environment: Environment) -> bool:
+        """Whether the device or runtime is there, and only its version is unknown."""
+        there = {
+            "rocm": environment.gpu_vendor == "amd" or environment.rocm_path,
+            "cuda": environment.gpu_vendor == "nvidia",
+            "driver": environment.gpu_count,
+            "fw": environment.rdma_devices,
+        }
+        return self.is_unknown(environment) and bool(there[self.subject])
+
 
 def parse_when(text: str) -> tuple[Term, ...]:
     """Raises ValueError."""
@@ -67,7 +77,7 @@ def version_of(subject: str, environment: Environment) -> str | None:
         "fw": environment.rdma_devices[0].fw_ver if environment.rdma_devices else None,
         "gpu": str(environment.gpu_count),
     }[subject]
-    return version if version and version[0].isdigit() else None
+    return version if version and "0" <= version[0] <= "9" else None
 
 
 def compare_versions(one: str, other: str) -> int:
@@ -77,4 +87,4 @@ def compare_versions(one: str, other: str) -> int:
 
 
 def _numbers(version: str) -> list[int]:
-    return [int(re.split(r"[^0-9]", part)[0] or 0) for part in version.split(".")]
+    return [int(re.split(r"[^0-9]", part)[0][:64] or 0) for part in version.split(".")]

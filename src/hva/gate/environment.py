@@ -12,6 +12,8 @@ from hva.model.facts import HostFacts, Placement
 from hva.model.settings import Config
 from hva.model.topology import RdmaNic
 
+_VENDORS = {"hip": "amd", "sim-hip": "amd", "cuda": "nvidia", "sim-cuda": "nvidia"}
+
 
 def affinity_of(facts: HostFacts, config: Config) -> tuple[Affinity, ...]:
     """`config` says which NICs are the fabric, and so which can be a GPU's nearest."""
@@ -39,6 +41,7 @@ def environment_of(facts: HostFacts, placement: Placement, affinity: tuple[Affin
         gpu_count=len(devices),
         kernel=topology.kernel,
         os=topology.os,
+        gpu_vendor=own.gpu.vendor if own and own.gpu else _VENDORS.get(runtime.backend or "") if own else None,
         # No platform's policy describes the simulator, whatever GPU it imitates.
         gpu_model=gpu_key(own) if own and not runtime.simulated else None,
         driver_version=own.gpu.driver_version if own and own.gpu else None,

@@ -81,7 +81,7 @@ def judge(step: Step, delivered: Mapping[Seat, Result], settings: Settings, api:
 
 
 def _in_brief(result: Result) -> Result:
-    return replace(result, calls=(), oracles=(), rerun=result.rerun and _in_brief(result.rerun))
+    return replace(result, calls=(), oracles=(), gpus=(), ports=(), rerun=result.rerun and _in_brief(result.rerun))
 
 
 def undelivered(seat: Seat, decision: Decision) -> Result:

@@ -70,7 +70,7 @@ def placement_findings(facts: HostFacts, settings: Settings, placements: Sequenc
     count = len(facts.runtime.devices)
     doubled = [rank for rank, seat in enumerate(placements) if seat.gpu_source == "default" and 0 < count <= rank]
     findings = port_findings(facts, settings.config)
-    if doubled and not facts.runtime.cpu:
+    if doubled and not (facts.runtime.cpu or facts.runtime.no_gpu):
         ranks = f"rank {doubled[0]} falls" if len(doubled) == 1 else f"ranks {', '.join(map(str, doubled))} fall"
         fallback = finding(
             "gpu-fallback",

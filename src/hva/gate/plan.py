@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hva.gate.conditions import Term
 from hva.gate.policy import Policy, Row
+from hva.gate.selection import demanded
 from hva.model.environment import Environment
 from hva.model.facts import Seat
 from hva.model.settings import CheckClass, Settings
@@ -12,6 +13,7 @@ from hva.model.spec import CheckSpec, Unmet
 
 # In discovery this row stands for the policy.
 _DISCOVERY = Row("*", "must_pass")
+_NO_PARTNER = Unmet("hardware", "it needs exactly two ranks: run it with -n 2")
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,14 @@ class Step:
 class Plan:
     steps: tuple[Step, ...] = ()
     unlisted: tuple[str, ...] = ()
+    # The two-rank checks that would run with -n 2.
+    unpaired: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+
+    @property
+    def categories(self) -> list[str]:
+        """That of each check that is to run."""
+        return [step.spec.category for step in self.steps if step.seats]
 
 
 def seats_for(spec: CheckSpec, seats: Sequence[Seat]) -> list[Seat]:
@@ -69,43 +78,71 @@ def make_plan(
     environments: Mapping[Seat, Environment],
     unmet: Mapping[tuple[str, Seat], Unmet],
     settings: Settings,
+    *,
+    pairing: bool = True,
 ) -> Plan:
-    """`unmet` holds the first unmet need of a check, by its id and seat."""
-    steps, unlisted, unpaired = [], [], 0
-    unknown: dict[str, None] = {}
+    """`unmet` holds the first unmet need of a check, by its id and seat. Without `pairing`, no two ranks are a pair."""
+    steps, unlisted, unpaired = [], [], []
+    # Each version that is unknown, and whether its device or runtime is there.
+    unknown: dict[str, bool] = {}
     for spec in specs:
         rows = policy.rows_for(spec.id) if policy else [_DISCOVERY]
-        seats = seats_for(spec, list(environments))
         if not rows:
             unlisted.append(spec.id)
             continue
-        unpaired += not seats
-        decisions = {seat: _decide(rows, environments[seat], unmet.get((spec.id, seat)), settings) for seat in seats}
-        if any(settings.filter_class in (None, decision.check_class) for decision in decisions.values()):
-            steps.append(Step(spec, decisions))
-            terms = [term for row in rows for term in row.terms]
-            unknown.update({t.subject: None for t in terms for seat in seats if t.is_unknown(environments[seat])})
+        if seats := seats_for(spec, list(environments)) if pairing or spec.ranks == 1 else []:
+            decisions = {
+                seat: _decide(rows, environments[seat], unmet.get((spec.id, seat)), settings) for seat in seats
+            }
+        else:
+            decisions = _without_partner(rows, environments, settings)
+        if spec.id not in demanded(settings) and not any(
+            settings.filter_class in (None, decision.check_class) for decision in decisions.values()
+        ):
+            continue
+        if not seats and not any(decision.unmet_fails for decision in decisions.values()):
+            unpaired.append(spec.id)
+            continue
+        steps.append(Step(spec, decisions))
+        for term, seat in ((term, seat) for row in rows for term in row.terms for seat in seats):
+            if term.is_unknown(environments[seat]):
+                unknown[term.subject] = unknown.get(term.subject) or term.is_unreadable(environments[seat])
 
-    notes = [f"the {subject} version is unknown, so every `when` term on it is false" for subject in unknown]
+    notes = [
+        f"the {subject} version is unknown, so every `when` term on it is false" + ", except in a MUST_PASS row" * there
+        for subject, there in unknown.items()
+    ]
     if unpaired:
-        notes.append(f"{unpaired} two-rank check(s) left out: they run only with -n 2")
+        notes.append(f"{len(unpaired)} two-rank check(s) left out: they run only with -n 2")
     if unlisted:
         notes.append(f"{len(unlisted)} check(s) not in the policy, and not run: see `unlisted` in the report")
-    return Plan(tuple(steps), tuple(unlisted), tuple(notes))
+    return Plan(tuple(steps), tuple(unlisted), tuple(unpaired), tuple(notes))
+
+
+def _without_partner(
+    rows: Sequence[Row], environments: Mapping[Seat, Environment], settings: Settings
+) -> dict[Seat, Decision]:
+    """Decides a two-rank check on each host's first rank, where it would run. --strict fails one that a row names."""
+    decisions = {}
+    for seat, environment in environments.items():
+        if seat.slot == 0 and (decision := _decide(rows, environment, None, settings)).runs:
+            fails = settings.strict and decision.check_class == "must_pass" and decision.row.exact
+            decisions[seat] = Decision(decision.check_class, decision.row, unmet=_NO_PARTNER, unmet_fails=fails)
+    return decisions
 
 
 def _decide(rows: Sequence[Row], environment: Environment, unmet: Unmet | None, settings: Settings) -> Decision:
     # What is broken, or unmet under --strict, must not get out of the gate by "not applying".
     fails_anywhere = unmet is not None and (unmet.kind == "broken" or (settings.strict and unmet.kind != "withheld"))
     applies = unmet is None or fails_anywhere
-    row = next((row for row in rows if all(term.holds(environment, applies) for term in row.terms)), None)
+    row = next((row for row in rows if row.holds(environment, applies)), None)
     if row is None:
         return _left_out(rows[0], unmet if not applies else None)
     if row.check_class in ("skip", "na") or unmet is None:
         # A row that holds for want of a need decides nothing of its own, so the check still counts as not covered.
         return Decision(row.check_class, row, unmet=unmet if Term("applies", "!=") in row.terms else None)
-    demanded = row is not _DISCOVERY and unmet.kind != "withheld"
-    return Decision(row.check_class, row, unmet=unmet, unmet_fails=fails_anywhere or demanded)
+    required = row is not _DISCOVERY and unmet.kind != "withheld"
+    return Decision(row.check_class, row, unmet=unmet, unmet_fails=fails_anywhere or required)
 
 
 def _left_out(first: Row, unmet: Unmet | None) -> Decision:

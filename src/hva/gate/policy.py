@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from hva.gate.conditions import Term, parse_when
+from hva.model.environment import Environment
 from hva.model.settings import CheckClass
 
 
@@ -21,6 +22,22 @@ class Row:
     reason: str = ""
     line: int = 0
 
+    @property
+    def prefix(self) -> str:
+        """The pattern up to its first wildcard."""
+        return re.split(r"[*?\[]", self.pattern, maxsplit=1)[0]
+
+    @property
+    def exact(self) -> bool:
+        return self.prefix == self.pattern
+
+    def holds(self, environment: Environment, applies: bool = True) -> bool:
+        """A version that can't be read must not waive a check, so it satisfies a MUST_PASS row."""
+        demands = self.check_class == "must_pass"
+        return all(
+            term.holds(environment, applies) or (demands and term.is_unreadable(environment)) for term in self.terms
+        )
+
 
 class Policy:
     def __init__(self, rows: Iterable[Row], path: str = "", sha256: str = "") -> None:
@@ -29,8 +46,12 @@ class Policy:
         self._exact: dict[str, list[Row]] = defaultdict(list)
         self._globs_by_prefix: dict[str, list[Row]] = defaultdict(list)
         for row in self.rows:
-            prefix = re.split(r"[*?\[]", row.pattern, maxsplit=1)[0]
-            (self._exact if prefix == row.pattern else self._globs_by_prefix)[prefix].append(row)
+            (self._exact if row.exact else self._globs_by_prefix)[row.prefix].append(row)
+
+    @property
+    def ids(self) -> list[str]:
+        """Those that rows give exactly."""
+        return list(self._exact)
 
     def names(self, check_id: str) -> bool:
         """Whether a row gives this very id."""

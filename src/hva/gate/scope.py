@@ -36,7 +36,7 @@ class Device(Struct, frozen=True, kw_only=True):
 def devices_of(facts: HostFacts) -> list[Device]:
     """The host's GPUs of the vendor under test, in the order that they have when nothing is withheld."""
     runtime = facts.runtime
-    if runtime.cpu:
+    if runtime.cpu or runtime.no_gpu:  # A stand-in is no GPU of the host's.
         return []
     if runtime.simulated:
         return [Device(bdf=gpu.bdf, listed=gpu, ordinal=ordinal) for ordinal, gpu in enumerate(runtime.devices)]

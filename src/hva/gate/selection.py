@@ -40,18 +40,31 @@ def select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec
     named = [spec for spec in catalogue if by_id is None or fnmatchcase(spec.id, by_id)]
     if not named:
         raise UsageError(f"--filter {by_id!r} matches no check{near_misses(by_id or '', ids)}")
-    chosen = [spec for spec in named if by_category is None or fnmatchcase(spec.category_on(api), by_category)]
+    chosen = [spec for spec in named if passes_filters(spec, settings)]
     if not chosen:
         hint = near_misses(by_category or "", {spec.category_on(api) for spec in named})
         among = f" among those of --filter {by_id!r}" if by_id else ""
         raise UsageError(f"--filter-category {by_category!r} matches no check{among}{hint}")
-    within_level = [spec for spec in chosen if _LEVELS.index(spec.level) <= _LEVELS.index(settings.level)]
-    if not within_level:
+    selected = [spec for spec in chosen if within_level(spec, settings)]
+    if not selected:
         least = min((spec.level for spec in chosen), key=_LEVELS.index)
         raise UsageError(f"the filters match no check of --level {settings.level}; give --level {least}")
     # No filter may turn --expect into a flag that checks nothing.
-    within_level += [spec for spec in catalogue if spec.id in demanded(settings) and spec not in within_level]
-    return sorted(within_level, key=lambda spec: (spec.level == "burn", spec.disruptive, spec.category))
+    selected += [spec for spec in catalogue if spec.id in demanded(settings) and spec not in selected]
+    return sorted(selected, key=lambda spec: (spec.level == "burn", spec.disruptive, spec.category))
+
+
+def passes_filters(spec: CheckSpec, settings: Settings) -> bool:
+    """By its id and category."""
+    category = spec.category_on(_api_named_by(settings.filter_category) or "gpu")
+    return all(
+        glob is None or fnmatchcase(name, glob)
+        for name, glob in ((spec.id, settings.filter_id), (category, settings.filter_category))
+    )
+
+
+def within_level(spec: CheckSpec, settings: Settings) -> bool:
+    return _LEVELS.index(spec.level) <= _LEVELS.index(settings.level)
 
 
 def demanded(settings: Settings) -> list[str]:

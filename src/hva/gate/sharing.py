@@ -59,14 +59,18 @@ def fabric_nics(facts: HostFacts, config: Config) -> set[str]:
 
 def locks_for(facts: HostFacts, gpus: Collection[int], nics: Collection[str]) -> Devices:
     """An ordinal depends on the user's masks, and udev renames NICs: a lock's name must depend on neither."""
-    locks = {} if facts.runtime.simulated else dict(_gpu_lock(facts, ordinal) for ordinal in sorted(gpus))
+    locks = (
+        {}
+        if facts.runtime.simulated and not facts.runtime.no_gpu
+        else dict(_gpu_lock(facts, ordinal) for ordinal in sorted(gpus))
+    )
     locks.update(_nic_lock(nic) for nic in facts.topology.nics if nic.name in nics and not nic.withheld_by)
     return {re.sub(r"[^\w.-]", "_", key.lower(), flags=re.ASCII): label for key, label in locks.items()}
 
 
 def _gpu_lock(facts: HostFacts, ordinal: int) -> tuple[str, str]:
     """Partitions and MIG instances share their GPU's link and power, and so its lock."""
-    if facts.runtime.cpu:
+    if facts.runtime.cpu or facts.runtime.no_gpu:
         return "cpu", "the CPU device"
     device = next(device for device in devices_of(facts) if device.ordinal == ordinal)
     listed = facts.runtime.devices[ordinal]

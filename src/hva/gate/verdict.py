@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from hva.diagnose.table import blames_the_machine
 from hva.model.environment import Environment
 from hva.model.report import Entry, Summary
 from hva.model.result import Finding
@@ -17,10 +18,13 @@ def summarize(entries: Iterable[Entry]) -> Summary:
 
 def why_gate_fails(entries: Sequence[Entry], findings: Sequence[Finding], idle_cause: str) -> str | None:
     """None for a PASS. `idle_cause` is the likely reason if no check ran."""
+    bad = list(dict.fromkeys(each.part for each in findings if blames_the_machine(each)))
+    named = f"; bad part{'s' * (len(bad) - 1)}: {'; '.join(bad)}" if len(bad) in (1, 2) else ""
     if failed := sum(entry.gate_fail for entry in entries):
-        return f"{failed} test(s) failed the gate"
+        return f"{failed} test(s) failed the gate{named}"
     if errors := [each for each in findings if each.severity == "error"]:
-        return f"{errors[0].part}: {errors[0].summary}" + (f" (and {len(errors) - 1} more)" if errors[1:] else "")
+        more = f" (and {len(errors) - 1} more)" if errors[1:] else ""
+        return f"{errors[0].part}: {errors[0].summary}{more}{'' if bad == [errors[0].part] else named}"
     if not any(result.outcome in ("pass", "fail") for entry in entries for result in entry.results):
         causes = Counter(entry.not_covered for entry in entries if entry.not_covered)
         return f"no check ran: {causes.most_common(1)[0][0] if causes else idle_cause}"

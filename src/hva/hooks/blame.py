@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from hva.diagnose.limits import limit_finding
 from hva.diagnose.reasoning import UNKNOWN
+from hva.diagnose.table import blames_the_machine
 from hva.gate.plan import Plan
 from hva.hooks.answer import WHOLE_RUN, Answer
 from hva.hooks.excuses import Excuses, is_excused
 from hva.hooks.session import Failure
 from hva.model.facts import HostFacts
-from hva.model.messages import DetectGpus, Job, JudgeNeed, ReadOccupancy, RunCheck, RunExperiment
+from hva.model.messages import DetectGpus, Job, JudgeNeed, ReadOccupancy, RunCheck, RunExperiment, TryCpu
 from hva.model.report import Report
 from hva.model.result import Finding, Result
 
@@ -78,9 +80,12 @@ class _Judge:
             if finding.severity == "error" and not finding.checks and finding.cause != _ECHO_OF_A_FAILURE:
                 yield self._of_finding(finding, WHOLE_RUN)
         # The run may have ended before any check could fail for these.
+        runtime = self._facts.runtime
+        of_a_stand_in = (TryCpu, DetectGpus) if runtime.no_gpu and runtime.devices else TryCpu
         for each in self._failures:
-            if not isinstance(each.job.task, RunCheck | RunExperiment):
-                yield _Problem(self._asked(each.job), "", each.result.reason, WHOLE_RUN, is_excused(each))
+            if not isinstance(each.job.task, (RunCheck, RunExperiment, of_a_stand_in)):
+                excused = is_excused(each) or bool(limit_finding(self._facts, each.result))
+                yield _Problem(self._asked(each.job), "", each.result.reason, WHOLE_RUN, excused)
 
     def _asked(self, job: Job) -> str:
         match job.task:
@@ -93,6 +98,9 @@ class _Judge:
         return ""
 
     def _of_result(self, result: Result, check: str) -> Iterator[_Problem]:
+        if limits := [each for each in result.findings if each.severity == "error" and not blames_the_machine(each)]:
+            yield self._of_finding(limits[0], check)
+            return
         run, unstarted = self._excuses.run_of(check, result), self._unstarted.get((check, result.reason))
         if run and (own := [each for each in run.result.findings if each.severity == "error"]):
             yield from (self._of_finding(finding, check) for finding in own)

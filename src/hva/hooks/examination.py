@@ -21,6 +21,7 @@ from hva.launch.catalogue import describe_checks
 from hva.launch.draft import Draft
 from hva.launch.interrupts import interruptible
 from hva.launch.policies import chosen_policy
+from hva.launch.report_file import UNFINISHED
 from hva.launch.suite import check_machine
 from hva.model.errors import CommandError
 from hva.model.facts import HostFacts
@@ -109,12 +110,13 @@ def _serve(request: Request, budget: Budget, descriptors: tuple[int, int]) -> No
 
 def _examine(loop: Loop, request: Request, budget: Budget, tell: Callable[[Answer | str], None]) -> None:
     settings = _for_a_hook(request.settings(), request)
-    selected = [spec for spec in select(describe_checks(loop, settings), settings) if not spec.disruptive]
+    catalogue = describe_checks(loop, settings)
+    selected = [spec for spec in select(catalogue, settings) if not spec.disruptive]
     # What only reads comes first: it is done at once, and may name the cause of a hang that uses up the time.
     selected.sort(key=lambda spec: not spec.replayable)
     host_checks = [spec.id for spec in selected if spec.category.startswith("host/")]
-    draft = _HookDraft(settings, chosen_policy(settings, selected), host_checks=host_checks)
-    request.save(draft.report("the run did not finish"), False)
+    draft = _HookDraft(settings, chosen_policy(settings, selected), catalogue=catalogue, host_checks=host_checks)
+    request.save(draft.report(UNFINISHED), False)
     room = Room(loop, request.gpus_off_limits, request.nics_off_limits)
     session = HurriedSession(loop, settings, budget)
     with session:

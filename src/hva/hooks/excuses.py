@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from signal import SIGKILL, SIGTERM
 
+from hva.diagnose.limits import limit_reached
+from hva.diagnose.table import blames_the_machine
 from hva.hooks.session import Failure
 from hva.model.facts import HostFacts, Seat
 from hva.model.messages import DetectGpus, JudgeNeed, ReadMachine, RunCheck, RunExperiment
-from hva.model.result import Finding, Result
+from hva.model.result import STARTING, Finding, Result
 from hva.model.spec import CheckSpec, Unmet
 
 # These describe the hook's own process, or a job that came in between. Jobs start with other limits and variables.
 CAUSES = (
-    *("memlock-low", "shm-small", "shm-unwritable", "device-permission", "verbs-library-missing", "no-devices"),
+    *("memlock-low", "shm-small", "shm-unwritable", "device-permission", "no-devices"),
     *("masks-stacked", "mask-names-no-gpu", "nccl-setting-unmatched", "gpu-memory-full"),
 )
 # Another process has the GPU, or has used up its memory or the host's.
@@ -20,7 +22,7 @@ _NO_ROOM = (
     *("CL_MEM_OBJECT_ALLOCATION_FAILURE", "CL_OUT_OF_HOST_MEMORY", "ENOMEM", "EMFILE", "ENFILE"),
 )
 # They work the disk and the CPU, and no device.
-_CALLS_OF_NO_DEVICE = ("dlopen", "hiprtc")
+_CALLS_OF_NO_DEVICE = ("dlopen", "hiprtc", STARTING)
 # As the kernel sends when memory runs out, or a scheduler when it cleans up.
 _SIGNALS_FROM_OUTSIDE = (SIGKILL, SIGTERM)
 
@@ -58,8 +60,10 @@ class Excuses:
         return _is_ours(unmet) or not set(asked).isdisjoint(spec.needs)
 
     def covers_finding(self, finding: Finding) -> bool:
-        if finding.cause in CAUSES or self._cover(ReadMachine):
+        if finding.cause in CAUSES or not blames_the_machine(finding) or self._cover(ReadMachine):
             return True
+        if finding.cause == "verbs-library-missing":  # In a container it is the image that lacks it.
+            return self._facts.in_container
         # A runtime that doesn't start lists no GPU, and then only the bus can tell how many there are.
         uncounted = finding.cause == "fewer-than-expected" and finding.part == f"{self._facts.name}/GPUs"
         on_the_bus = len(self._facts.topology.gpus) >= self._expected_gpus
@@ -72,7 +76,9 @@ class Excuses:
     @property
     def _cover_the_runtime(self) -> bool:
         problem = self._facts.runtime.problem
-        return problem is not None and (_is_ours(problem) or self._cover(DetectGpus))
+        if problem is None:
+            return False
+        return _is_ours(problem) or self._cover(DetectGpus) or bool(limit_reached(self._facts.limits, problem.reason))
 
     def _cover(self, task: type) -> bool:
         return any(isinstance(job.task, task) for job in self._jobs)

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Raw, Struct, msgpack
 
 from hva.drivers.errors import DriverError
+from hva.drivers.gpu.libraries import unmask_stand_in
 from hva.drivers.memfd import memory_file
 from hva.drivers.tap import SLATE_SIZE, TAP, Slate, in_flight
 from hva.kit.check import REGISTRY
@@ -262,6 +263,7 @@ def serve(connection: int, slate: int) -> None:
     if not (message := check._read()):
         return
     start = msgpack.decode(message.value, type=_Start)
+    unmask_stand_in(start.facts.runtime.no_gpu)
     os.environ.update(start.environment)
     fault = None if start.fault is None else REGISTRY[start.check_id].faults[start.fault]
 

@@ -1,7 +1,6 @@
 """Runs a check's body in this process, and turns however it ends into a result."""
 
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -13,12 +12,16 @@ from hva.drivers.tap import TAP, Armed
 from hva.kit import patterns
 from hva.kit.endings import fit, remember
 from hva.kit.faults import Fault
+from hva.kit.injection import Injected
 from hva.kit.outcomes import ORACLES
+from hva.kit.strays import Strays
 from hva.kit.trial import Trial
 from hva.kit.watch import Watcher
 from hva.model.result import Result
 
 _STRAY = "in a thread or callback: "
+# Of the check's limit. The rest is for saying what it left running.
+_WAITING_SHARE = 0.9
 
 
 def execute(
@@ -31,23 +34,23 @@ def execute(
     ORACLES.clear()
     TAP.armed = armed = Armed(fault.op, fault.effect, fault.nth) if fault else None
     TAP.watcher, TAP.slate.memo = watcher, b""
-    # Python would only print an exception in a thread or in a driver's callback, and the check would pass.
-    stray: list[BaseException | None] = []
-    threading.excepthook = lambda report: stray.append(None if report.exc_type is SystemExit else report.exc_value)
-    sys.unraisablehook = lambda report: stray.append(report.exc_value)
+    function = body.function if isinstance(body, Injected) else body
+    strays = Strays(function, time.monotonic() + _WAITING_SHARE * trial.limit_s)
 
     endings = [_ending_of(lambda: _expect_nothing_returned(body(trial)))]
     # A call that has failed in a thread meanwhile is the cause of whatever the check saw next.
-    if endings[0] and (early := [error for error in stray if isinstance(error, DriverError)]):
+    if endings[0] and (early := [error for error in strays.errors if isinstance(error, DriverError)]):
         endings.insert(0, _reported(early[0], _STRAY))
     while trial.releases:
         endings.append(_ending_of(trial.releases.pop(), "while freeing: "))
-    endings += [_reported(error, _STRAY) for error in stray if error]
+    if not any(endings) and not strays.errors:  # After the releases, because one of them may be what stops a thread.
+        endings.append(_ending_of(strays.wait))
+    endings += [_reported(error, _STRAY) for error in list(strays.errors)]
     endings.append(_failure_by_findings(trial))
     TAP.armed, TAP.watcher, TAP.slate.memo = None, None, b""
 
     failures = [ending for ending in endings if ending and ending.outcome == "fail"]
-    result = failures[0] if failures else endings[0] or Result("pass", "; ".join(trial.notes))
+    result = next(filter(None, (*failures, *endings)), None) or Result("pass", "; ".join(trial.notes))
     return replace(
         result,
         reason=fit(result.reason),
@@ -55,6 +58,8 @@ def execute(
         calls=tuple(TAP.calls),
         oracles=tuple(ORACLES),
         findings=tuple(trial.findings),
+        gpus=tuple(trial.gpus),
+        ports=tuple(trial.ports),
         metrics=tuple(trial.metrics) if result.outcome == "pass" else (),
         withheld=tuple(dict.fromkeys(trial.withheld)) if result.outcome == "pass" else (),
         faults_fired=armed.fired if armed else 0,

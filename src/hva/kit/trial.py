@@ -70,11 +70,16 @@ class Trial:
     # What keeps a GPU that the check works on busy, so that no figure would be the hardware's.
     busy: str = ""
     nursery: Nursery | None = None
+    # The check's time limit.
+    limit_s: float = 3600.0
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     # What the Meter has delivered, and why it hasn't delivered more.
     metrics: list[Metric] = field(default_factory=list)
     withheld: list[str] = field(default_factory=list)
+    # The ordinals of the GPUs that it has opened, and the ports, as `mlx5_0:1`.
+    gpus: set[int] = field(default_factory=set)
+    ports: set[str] = field(default_factory=set)
     releases: list[Callable[[], object]] = field(default_factory=list)
     _fixtures: dict[type, Any] = field(default_factory=dict)
 

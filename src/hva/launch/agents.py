@@ -53,6 +53,7 @@ class Agent:
     def stop(self, number: signal.Signals = signal.SIGTERM) -> None:
         if not self.ended:
             processes.signal_group(self.pid, number)
+            processes.signal_group(self.pid, signal.SIGCONT)  # One that is stopped can then end its workers.
 
 
 def start_local(loop: Loop) -> Agent:

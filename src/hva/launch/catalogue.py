@@ -4,43 +4,56 @@ import signal
 import time
 from functools import partial
 
+from msgspec import Struct
+
+from hva.diagnose.limits import slow_start
 from hva.kit.check import REGISTRY
 from hva.launch.agents import await_end, fork_agent
 from hva.launch.interrupts import raise_if_interrupted
-from hva.model.errors import UsageError
+from hva.model.errors import LaunchError, LoadError, UsageError
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 from hva.run import catalogue, processes
 from hva.run.channel import Channel
 from hva.run.loop import Loop
 
-_Answer = list[CheckSpec] | str
+
+class _Loading(Struct):
+    """Site code is about to run."""
+
+    source: str
+
+
+# The last is the checks, or why they can't be had.
+_Message = _Loading | list[CheckSpec] | str
 
 
 def describe_checks(loop: Loop, settings: Settings) -> list[CheckSpec]:
-    """Raises UsageError for a site file or an entry point that doesn't load."""
+    """Raises UsageError for a site file or an entry point that doesn't load, and LaunchError if hva itself doesn't."""
     catalogue.load_builtin()  # Here, so that every process forked from now on has them.
-    answers: list[_Answer] = []
+    heard: list[_Message] = [_Loading("")]
     agent = fork_agent(loop, partial(_guard, settings))
-    channel = Channel(loop, agent.descriptors, _Answer, answers.append, lambda garbage: None)
+    channel = Channel(loop, agent.descriptors, _Message, heard.append, lambda garbage: None)
     limit = settings.config.probe_timeout_s
-    deadline = time.monotonic() + limit
     try:
-        while not answers and not channel.closed and time.monotonic() < deadline:
+        while isinstance(heard[-1], _Loading) and not channel.closed and time.monotonic() < channel.heard + limit:
             raise_if_interrupted(loop)
-            loop.turn(deadline - time.monotonic())
-        silence = "ended the process that loaded it" if channel.closed else f"did not finish loading in {limit:g} s"
+            loop.turn(channel.heard + limit - time.monotonic())
+        died, last_words = channel.closed, agent.last_words()
     finally:
         channel.close()
         await_end(loop, [agent])
-    if not answers:
-        sources = (
-            ", ".join(file.path for file in settings.site_files) or f"an entry point in {catalogue.ENTRY_POINT_GROUP}"
-        )
-        raise UsageError(f"{sources}: {silence}")
-    if isinstance(answers[0], str):
-        raise UsageError(answers[0])
-    return answers[0]
+    match heard[-1]:
+        case _Loading(""):
+            raise LaunchError(f"hva could not start: {last_words}" if died else slow_start(settings.config))
+        case _Loading(source) if died:
+            raise LoadError(f"{source}: ended the process that loaded it")
+        case _Loading(source):
+            raise LoadError(f"{source}: did not finish loading in {limit:g} s (probe_timeout_s)")
+        case str(problem):
+            raise UsageError(problem)
+        case specs:
+            return specs
 
 
 def _guard(settings: Settings, descriptors: tuple[int, int]) -> None:
@@ -56,12 +69,14 @@ def _guard(settings: Settings, descriptors: tuple[int, int]) -> None:
 
 
 def _describe(settings: Settings, descriptors: tuple[int, int]) -> None:
-    answer: _Answer
-    try:
-        catalogue.load_site(settings.site_files)
-        answer = [check.spec for check in REGISTRY.values()]
-    except UsageError as error:
-        answer = str(error)
     launcher = Channel(Loop(), descriptors, None, lambda message: None, lambda garbage: None)
-    launcher.send(answer)
-    launcher.flush()
+
+    def tell(message: _Message) -> None:
+        launcher.send(message)
+        launcher.flush()
+
+    try:
+        catalogue.load_site(settings.site_files, lambda source: tell(_Loading(source)))
+        tell([check.spec for check in REGISTRY.values()])
+    except UsageError as error:
+        tell(str(error))

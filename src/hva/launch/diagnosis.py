@@ -8,7 +8,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from hva.diagnose.case import EXPERIMENTS, Case, End, Question, Use, observation_of, sends_data, signature_of, uses_of
+from hva.diagnose.limits import limit_finding
 from hva.diagnose.reasoning import Conclusion, next_step
+from hva.diagnose.table import finding
 from hva.gate.fabric import Rail, all_rails
 from hva.gate.gids import default_gid
 from hva.gate.judge import known_bug
@@ -54,7 +56,8 @@ class Diagnosis:
         # A second run comes before the experiments, so that its worker is fresh, unless they have found a fault before.
         repeating = self._session.settings.repeat > 1
         early = repeating or self._has_reproduced
-        for runs in runs_of(self._session, spec, [seat for seat in step.seats if seat not in doomed]):
+        hopeful = [seat for seat in step.seats if seat not in doomed]
+        for runs in map(self._with_own_limits, runs_of(self._session, spec, hopeful)):
             yield _with(runs, settled, explained)  # An interrupt during the experiments must not lose the result.
             if early and not explained and (explained := self._surprises(step, runs)):
                 yield _with(runs, settled, explained)
@@ -62,6 +65,14 @@ class Diagnosis:
                     return
         if not explained:
             yield _with(runs, settled, self._surprises(step, runs))
+
+    def _with_own_limits(self, runs: Runs) -> Runs:
+        """Where a limit of hva's process explains a failure, nothing that the check concluded from it stands."""
+        worst = dict(runs.worst)
+        for seat in _failed(worst):
+            if limit := limit_finding(self._survey.facts[seat.host], worst[seat]):
+                worst[seat] = replace(worst[seat], findings=(limit,))
+        return Runs(worst, runs.count, runs.failed)
 
     def _surprises(self, step: Step, runs: Runs) -> dict[Seat, Conclusion]:
         """A known failure has its explanation in the policy."""
@@ -133,6 +144,8 @@ class Diagnosis:
         }
 
     def _why_broken(self, spec: CheckSpec, seat: Seat, unmet: Unmet) -> Finding:
+        if limit := limit_finding(self._survey.facts[seat.host], Result("fail", unmet.reason)):
+            return limit
         uses = uses_of(spec) & {"gpu", "nic"}
         if len(uses) == 2:
             problem = self._survey.facts[seat.host].runtime.problem
@@ -143,6 +156,9 @@ class Diagnosis:
     def _reason(self, case: Case, seats: Sequence[Seat]) -> Conclusion:
         while isinstance(step := next_step(case), Question):
             case.observations[step] = self._answer(step, seats)
+        if self._survey.facts[seats[0].host].runtime.no_gpu and case.started and "nic" not in case.uses:
+            part, summary = f"the stand-in on {case.ends[0].host}", step.finding.summary
+            step = step._replace(finding=finding("stand-in-failed", part, summary, "observed"))
         self._cases_left -= 1
         self._enabled &= self._cases_left > 0
         self._has_reproduced |= step.reproduced
@@ -163,13 +179,13 @@ class Diagnosis:
 
     def _doomed(self, spec: CheckSpec, seats: Sequence[Seat]) -> dict[Seat, Result]:
         doomed = {}
-        for use, parts, finding in self._dead:
+        for use, parts, why in self._dead:
             hit = [seat for seat in seats if use in uses_of(spec) and _part(self.end_of(seat), use) in parts]
             if use == "path" and not (len(hit) == 2 and sends_data(spec)):
                 continue
-            reason = f"not run, because of {finding.cause} at {finding.part}"
+            reason = f"not run, because of {why.cause} at {why.part}"
             for seat in hit[-1:] if use == "path" else hit:
-                doomed[seat] = Result("fail", reason, seat.rank, device_name(spec, seat), findings=(finding,))
+                doomed[seat] = Result("fail", reason, seat.rank, device_name(spec, seat), findings=(why,))
         if doomed and spec.ranks == 2:
             reason = next(iter(doomed.values())).reason
             return {seat: doomed.get(seat) or Result("fail", reason, seat.rank, failed_by="partner") for seat in seats}

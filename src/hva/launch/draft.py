@@ -2,7 +2,9 @@
 
 import shlex
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import msgspec
 from msgspec.structs import replace
@@ -12,8 +14,10 @@ from hva.gate.gpudirect import routes_by_memory
 from hva.gate.judge import judge
 from hva.gate.plan import Plan, Step
 from hva.gate.policy import Policy
+from hva.gate.requests import gaps_of_flags, unburnt
 from hva.gate.selection import demanded
 from hva.gate.verdict import are_homogeneous, merge_findings, summarize, why_gate_fails
+from hva.launch.exercised import DeviceTally
 from hva.launch.steps import Runs
 from hva.launch.survey import Survey
 from hva.measure.blame import speed_findings
@@ -21,9 +25,10 @@ from hva.measure.keys import with_perf
 from hva.model.environment import Environment
 from hva.model.facts import Seat
 from hva.model.hosts import fold_hosts
-from hva.model.report import Entry, Harness, Launch, Node, PolicyInForce, Report
+from hva.model.report import Entry, Gap, Harness, Launch, Node, PolicyInForce, Report
 from hva.model.result import Finding, Result
 from hva.model.settings import Settings
+from hva.model.spec import CheckSpec
 from hva.version import VERSION, git_sha
 
 # The flags that a command to repeat one check leaves out, and how many values each takes.
@@ -39,6 +44,7 @@ _NOT_REPEATED = {
     "--json": 0,
     "--quiet": 0,
     "--hide-na": 0,
+    "--show-all": 0,
 }
 
 
@@ -47,12 +53,22 @@ class Draft:
     settings: Settings
     policy: Policy | None = None
     survey: Survey = field(default_factory=Survey)
+    # Every check that there is, whether or not it is selected.
+    catalogue: Sequence[CheckSpec] = ()
     plan: Plan = field(default_factory=Plan)
     warnings: list[str] = field(default_factory=list)
     entries: dict[str, Entry] = field(default_factory=dict)
+    gaps: list[Gap] = field(default_factory=list)
+    tally: DeviceTally = field(default_factory=DeviceTally)
     _libraries: set[str] = field(default_factory=set)
     _harness: Harness = field(default_factory=lambda: Harness(VERSION, git_sha()))
     _started: float = field(default_factory=time.time)
+
+    # Whether the two ranks of -n 2 are a pair.
+    pairing: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self.gaps += gaps_of_flags(self.settings)
 
     def platform(self) -> Environment:
         """The environment that chooses the policy."""
@@ -60,10 +76,12 @@ class Draft:
 
     def in_force(self, policy: Policy) -> Policy:
         """With the checks that this run needs, whether or not the file names them."""
-        return policy.demanding(demanded(self.settings))
+        burns = [spec.id for spec in self.catalogue if spec.category == "gpu/burn" and not policy.rows_for(spec.id)]
+        return policy.demanding(demanded(self.settings)).demanding(burns, "applies")
 
     def record(self, step: Step, runs: Runs) -> Entry:
         self._libraries.update(path for result in runs.worst.values() for path in result.libraries)
+        self.tally.add(runs.worst, paired=step.spec.ranks == 2)
         entry = self._entry(step, {seat: replace(result, libraries=()) for seat, result in runs.worst.items()})
         if self.settings.repeat > 1 and runs.worst and runs.count:
             entry = replace(entry, runs=runs.count, failure_rate=runs.failed / runs.count)
@@ -73,8 +91,8 @@ class Draft:
     def report(self, stopped: str | None) -> Report:
         """`stopped` says why the run is not complete; then each check that was still to come counts as failed."""
         entries = [self.entries.get(step.spec.id) or self._entry(step, {}) for step in self.plan.steps]
-        of_speed = [] if stopped else self._speed_findings(entries)
-        findings = merge_findings([*self.survey.findings, *of_speed], entries)
+        at_the_end = [] if stopped else [*self._speed_findings(entries), *unburnt(self.plan, entries, self._hosts())]
+        findings = self._worth_telling(merge_findings([*self.survey.findings, *at_the_end], entries))
         failure = stopped or why_gate_fails(entries, findings, self._idle_cause())
         return replace(
             self.heading(),
@@ -84,6 +102,8 @@ class Draft:
             summary=summarize(entries),
             duration_s=round(time.time() - self._started, 3),
             findings=tuple(map(self._with_repeat, findings)),
+            left_out=tuple(self.gaps),
+            exercised=self.tally.counts(),
             libraries=tuple(sorted(self._libraries)),
             gpudirect=routes_by_memory(entries),
             tests=tuple(entries),
@@ -122,8 +142,13 @@ class Draft:
         )
 
     def _speed_findings(self, entries: list[Entry]) -> list[Finding]:
-        hosts = {seat.rank: self.survey.facts[seat.host].name for seat in self.survey.seats}
-        return speed_findings(entries, hosts, self.settings)
+        return speed_findings(entries, self._hosts(), self.settings)
+
+    def _hosts(self) -> dict[int, str]:
+        return {seat.rank: self.survey.facts[seat.host].name for seat in self.survey.seats}
+
+    def _worth_telling(self, findings: Sequence[Finding]) -> Sequence[Finding]:
+        return findings
 
     def _scope_notes(self) -> list[str]:
         """None for a run that selects no GPU check."""

@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from hva.diagnose.limits import limit_reached
 from hva.launch.agents import Agent, await_end
 from hva.launch.interrupts import raise_if_interrupted
 from hva.model.errors import LaunchError
@@ -17,6 +18,7 @@ from hva.model.messages import Done, FromSupervisor, Hello, Note, Setup, ToSuper
 from hva.model.settings import Settings
 from hva.run.channel import BEATS_PER_TIMEOUT, Channel
 from hva.run.loop import Loop
+from hva.run.processes import own_limits
 from hva.version import VERSION
 
 
@@ -50,6 +52,8 @@ class Links:
         # When we began to wait for each supervisor that has yet to greet us.
         self.starting: dict[str, float] = {}
         self._next_look = 0.0
+        # Since when we have been listening without a long break.
+        self._listening = time.monotonic()
         self._closing = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
@@ -130,7 +134,7 @@ class Links:
             if link.agent:
                 link.agent.output.take()  # A login banner explains nothing that happens later.
             # No host needs the list of all, and sending it would cost the square of their number.
-            link.channel.send(Setup(replace(self.settings, hosts=(host,), command=()), heartbeat=link.remote))
+            link.channel.send(Setup(replace(self.settings, hosts=(host,), command=()), remote=link.remote))
 
     def _on_end(self, host: str, garbage: str | None) -> None:
         link = self._links[host]
@@ -138,17 +142,22 @@ class Links:
             what = "hva did not start there"
         else:
             what = "its supervisor ended" + (", or the connection broke" if link.remote else "")
-        self.lose(host, ": ".join(filter(None, (garbage or what, link.agent.last_words() if link.agent else ""))))
+        last_words = link.agent.last_words() if link.agent else ""
+        limit = None if link.remote else limit_reached(own_limits(), last_words)
+        self.lose(host, ": ".join(filter(None, (garbage or what, limit, last_words))))
 
     def _lose_the_silent(self, now: float) -> None:
         config = self.settings.config
+        if now - self._next_look > config.link_timeout_s / 2:  # What held us up, such as a suspend, may have held them.
+            self._listening = now
         self._next_look = now + min(1, config.link_timeout_s / BEATS_PER_TIMEOUT)
         for host, link in self._links.items():
             if host in self.starting:
                 if now - self.starting[host] > config.connect_timeout_s:
                     self.lose(host, f"hva did not answer within {config.connect_timeout_s:g} s (connect_timeout_s)")
-            elif link.remote and now - link.channel.heard > config.link_timeout_s:
-                self.lose(host, f"nothing came from it for {config.link_timeout_s:g} s: it or its link is down")
+            elif now - max(link.channel.heard, self._listening) > config.link_timeout_s:
+                cause = "it or its link is down" if link.remote else "its supervisor is frozen (link_timeout_s)"
+                self.lose(host, f"nothing came from it for {config.link_timeout_s:g} s: {cause}")
 
     def _beat(self) -> None:
         """On a thread, so that the hosts don't give us up while we plan, or wait for a pager to read our output."""

@@ -1,31 +1,66 @@
-"""The file under the report's name. It never holds half a report, or an earlier run's PASS."""
+"""The files that a run's verdict goes to. None ever holds half a report, or an earlier run's PASS."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hva.model.errors import OutputError
+from hva.launch.draft import Draft
+from hva.model.errors import LoadError, OutputError, UsageError
 from hva.model.report import Report
+from hva.model.settings import Settings
 from hva.model.storage import is_stream, write_atomically
+
+UNFINISHED = "the run did not finish"
 
 
 class Destination(NamedTuple):
-    report: str
-    # What will be made from the report at the end, and would show an earlier verdict until then.
-    views: Sequence[str] = ()
+    """The files that show a verdict."""
 
+    report: str | None
+    prometheus: str | None = None
+    # The others that are made from the report at the end.
+    views: Sequence[str | None] = ()
 
-def clear_views(destination: Destination) -> None:
-    for path in destination.views:
-        if not is_stream(path):
-            # A link must still lead somewhere afterwards, and /dev/stdout is one.
+    @property
+    def files(self) -> list[Path]:
+        """Those that are there. Pipes and devices keep nothing."""
+        paths = (self.report, self.prometheus, *self.views)
+        return [Path(path) for path in paths if path is not None and os.path.isfile(path)]  # noqa: PTH113 - never raises
+
+    def withdraw_verdict(self) -> None:
+        """Leaves no earlier PASS for a run that is killed. Prometheus's other series must not vanish meanwhile."""
+        for file in self.files:
+            with suppress(OSError, OutputError):
+                if self.report and file == Path(self.report):
+                    reserve(self.report, Draft(Settings()).report(UNFINISHED))
+                    continue
+                if self.prometheus and file == Path(self.prometheus):
+                    from hva.views.prometheus import without_a_pass
+
+                    write_atomically(str(file), without_a_pass(file.read_bytes()), "prometheus output")
+                    continue
+            with suppress(OSError):  # A link must still lead somewhere afterwards, and /dev/stdout is one.
+                os.truncate(file, 0) if file.is_symlink() else _void(file)
+
+    @contextmanager
+    def withdrawn(self) -> Iterator[None]:
+        """Withdraws the earlier verdict at once, and puts it back if the command is refused for bad input."""
+        earlier = {}
+        for file in self.files:
             with suppress(OSError):
-                if Path(path).is_symlink():
-                    os.truncate(path, 0)
-                else:
-                    _void(Path(path))
+                earlier[file] = file.read_bytes(), file.stat()
+        self.withdraw_verdict()
+        try:
+            yield
+        except UsageError as error:
+            for file, (data, status) in {} if isinstance(error, LoadError) else earlier.items():
+                with suppress(OSError, OutputError):
+                    write_atomically(str(file), data, "earlier output")
+                    file.chmod(status.st_mode)
+                    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+            raise
 
 
 def reserve(path: str, unfinished: Report) -> None:

@@ -59,6 +59,11 @@ class Session:
             raise self._links.loss_error()
         return hosts
 
+    def lose(self, host: str, cause: str) -> None:
+        """Gives a host up. Raises LaunchError unless the session outlives hosts."""
+        self._links.lose(host, cause)
+        self._links.raise_if_stopped()
+
     def brief(self, host: str, facts: HostFacts) -> None:
         self.gpus = max(self.gpus, len(facts.runtime.devices))
         self._links.send(host, Brief(facts))

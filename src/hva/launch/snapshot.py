@@ -10,9 +10,10 @@ from hva.kit.host.fixture import saved_runtime
 from hva.kit.host.questions import QUESTIONS
 from hva.kit.outcomes import NotCovered
 from hva.kit.trial import Trial
+from hva.launch.asking import ask_hosts
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
-from hva.launch.survey import ask_hosts, survey_hosts
+from hva.launch.survey import survey_hosts
 from hva.machine.files import Overlay
 from hva.machine.snapshot import Sysroot, answer_path
 from hva.machine.topology import host_name, read_topology

@@ -41,7 +41,7 @@ def start_hosts(links: Links) -> None:
 def default_limit(settings: Settings, specs: Collection[CheckSpec]) -> float | None:
     """For the whole run, if each check takes all its time each time that it is run.
 
-    None if no host is remote: a forked supervisor can't be cut off, and holds each job to its own limit.
+    None if no host is remote: a forked supervisor holds each job to its own limit, and is given up if it freezes.
     """
     if all(_is_forked(host, settings) for host in settings.hosts_with_ranks):
         return None

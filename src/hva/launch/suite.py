@@ -8,6 +8,7 @@ from typing import TypeVar
 from hva.diagnose.table import finding
 from hva.gate.plan import make_plan, may_run
 from hva.gate.ports import PORT_CAUSES
+from hva.gate.requests import gaps_of_plan, missing_checks, unused_nics
 from hva.gate.selection import select, without_unwanted_synthetic
 from hva.launch import report_file
 from hva.launch.catalogue import describe_checks
@@ -20,7 +21,7 @@ from hva.launch.sharing import find_busy_gpus, lock_devices
 from hva.launch.starting import default_limit
 from hva.launch.survey import Needs, Survey, look_up_symbols, survey_hosts
 from hva.launch.watch import Watch
-from hva.model.errors import CommandError, InterruptError, OutputError
+from hva.model.errors import CommandError, InterruptError, LaunchError, OutputError
 from hva.model.facts import Seat
 from hva.model.report import Report
 from hva.model.result import Finding
@@ -45,14 +46,14 @@ class Ending:
         return self.error.exit_code if self.error else int(self.report.verdict != "PASS")
 
 
-def run_suite(settings: Settings, destination: report_file.Destination, console: Console) -> Ending:
-    """Bad input raises UsageError, and leaves an earlier report alone. A path that can't be written, OutputError."""
-    return run_to_report(Draft(settings), destination, console, select, _run)
+def run_suite(settings: Settings, report_path: str, console: Console) -> Ending:
+    """Bad input raises UsageError before anything is written. A path that can't be written, OutputError."""
+    return run_to_report(Draft(settings), report_path, console, select, _run)
 
 
 def run_to_report(
     draft: D,
-    destination: report_file.Destination,
+    report_path: str,
     console: Console,
     choose: Callable[[Sequence[CheckSpec], Settings], list[CheckSpec]],
     run: Callable[[Loop, D, Sequence[CheckSpec], Console], None],
@@ -62,12 +63,12 @@ def run_to_report(
     error: CommandError | None = None
     with interruptible() as loop:
         try:
-            selected = choose(describe_checks(loop, settings), settings)
+            draft.catalogue = describe_checks(loop, settings)
+            selected = choose(draft.catalogue, settings)
             draft.policy = chosen_policy(settings, selected)
-        except InterruptError as interrupt:
-            error = interrupt
-        report_file.clear_views(destination)
-        report_file.reserve(destination.report, draft.report("the run did not finish"))
+        except (InterruptError, LaunchError) as stop:
+            error = stop
+        report_file.reserve(report_path, draft.report(report_file.UNFINISHED))
         try:
             if not error:
                 run(loop, draft, selected, console)
@@ -78,7 +79,7 @@ def run_to_report(
             console.idle()
         report = draft.report(str(error) if error else None)
         try:
-            report_file.save(destination.report, report)
+            report_file.save(report_path, report)
         except OutputError as failure:
             return Ending(draft.report(str(failure)), failure)
     return Ending(report, error)
@@ -96,7 +97,7 @@ def check_machine(
     console.busy("looking at the machine")
     draft.survey = survey_hosts(session)
     plan_run(session, draft, selected, make_room)
-    console.begin(draft.heading())
+    console.begin(draft.heading(), draft.plan.categories)
     diagnosis = Diagnosis(session, draft.survey)
     watch = Watch(session, diagnosis, draft.plan.steps)
     for number, step in enumerate(draft.plan.steps, 1):
@@ -114,6 +115,9 @@ def plan_run(session: Session, draft: Draft, selected: Sequence[CheckSpec], make
     draft.policy = policy = draft.policy or platform_policy(platform, settings)
     if policy:
         look_up_symbols(session, survey, policy.symbols)
+        missing, warnings = missing_checks(policy, draft.catalogue, list(survey.environments().values()), settings)
+        survey.findings += missing
+        draft.warnings += warnings
     elif not settings.no_policy:
         files = " or ".join(f"{key}.csv" for key in platform_keys(platform)) or "this platform"
         draft.warnings.append(f"no policy for {files}: in discovery mode every check that applies must pass")
@@ -124,9 +128,11 @@ def plan_run(session: Session, draft: Draft, selected: Sequence[CheckSpec], make
     if not any("nic" in spec.parts for spec in specs):
         # A port that is down says nothing about what this run asks.
         survey.findings = [each for each in survey.findings if each.cause not in PORT_CAUSES]
-    hopeful = [spec for spec in specs if may_run(spec, policy)]
+    hopeful = [spec for spec in specs if may_run(spec, policy) and (draft.pairing or spec.ranks == 1)]
     unmet = make_room(session, draft, hopeful)
-    draft.plan = make_plan(specs, policy, survey.environments(), unmet, settings)
+    draft.plan = make_plan(specs, policy, survey.environments(), unmet, settings, pairing=draft.pairing)
+    survey.findings += unused_nics(draft.plan, survey.facts, settings)
+    draft.gaps += gaps_of_plan(draft.plan, draft.catalogue, draft.policy, settings)
 
 
 def take_turn(

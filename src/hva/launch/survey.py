@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import msgpack
 from msgspec.structs import replace
 
+from hva.diagnose.limits import limit_finding, slow_start
 from hva.diagnose.table import finding
 from hva.drivers.symbols import DEFAULT_SYMBOLS
 from hva.gate.environment import affinity_of, environment_of
@@ -14,14 +14,15 @@ from hva.gate.placement import other_gpus, place, placement_findings
 from hva.gate.plan import seats_for
 from hva.gate.selection import api_of
 from hva.kit.host.fixture import NEEDS_LIVE_MACHINE
+from hva.launch.asking import ask_hosts, ask_seats
 from hva.launch.session import Session
+from hva.launch.stand_in import find_stand_ins
 from hva.machine.vendors import likely_api
 from hva.model.environment import Environment
 from hva.model.facts import GpuRuntime, HostFacts, Seat
-from hva.model.hosts import fold_hosts
-from hva.model.messages import DetectGpus, Job, JudgeNeed, LookUpSymbols, ReadMachine, Task
-from hva.model.result import Finding, Result
-from hva.model.settings import Config
+from hva.model.messages import DetectGpus, JudgeNeed, LookUpSymbols, ReadMachine, Task
+from hva.model.result import STARTING, Finding, Result
+from hva.model.settings import Config, Settings
 from hva.model.spec import CheckSpec, Unmet
 
 
@@ -52,23 +53,47 @@ class Survey:
 def look_at_hosts(session: Session) -> Survey:
     """With no seats yet. Leaves out the hosts that are lost."""
     settings, survey = session.settings, Survey(config=session.settings.config)
-    for host, answer in ask_hosts(session, ReadMachine(), HostFacts).items():
+    for host, answer in _probe(session, ReadMachine(), HostFacts).items():
         survey.facts[host] = HostFacts(name=host) if isinstance(answer, Result) else answer
         if isinstance(answer, Result):
-            survey.findings.append(_probe_failed(host, "reading sysfs", answer))
+            survey.findings.append(_probe_failed(survey.facts[host], "reading sysfs", answer))
         session.brief(host, survey.facts[host])
-    for host, answer in ask_hosts(session, DetectGpus(), GpuRuntime).items():
-        if isinstance(answer, Result):
-            problem = Unmet("broken", f"looking for GPUs failed: {answer.reason}")
-            answer = GpuRuntime(backend=settings.backend, problem=problem)  # noqa: PLW2901
-        survey.facts[host] = replace(survey.facts[host], runtime=answer)
+    runtimes = {
+        host: _failed_runtime(survey.facts[host], settings, answer) if isinstance(answer, Result) else answer
+        for host, answer in _probe(session, DetectGpus(), GpuRuntime).items()
+    }
+    if settings.allow_cpu and settings.sysroot is None:
+        stand_ins, survey.notes = find_stand_ins(session, [host for host in runtimes if runtimes[host].no_gpu])
+        runtimes |= stand_ins
+    for host, runtime in runtimes.items():
+        survey.facts[host] = replace(survey.facts[host], runtime=runtime)
         session.brief(host, survey.facts[host])
     look_up_symbols(session, survey, DEFAULT_SYMBOLS)
 
     survey.facts = {host: survey.facts[host] for host in session.hosts}
-    if idle := settings.hosts[len(settings.hosts_with_ranks) :]:
-        survey.notes.append(f"not checked, because -n {settings.ranks} leaves no rank there: {fold_hosts(idle)}")
     return survey
+
+
+def _failed_runtime(facts: HostFacts, settings: Settings, failure: Result) -> GpuRuntime:
+    """OpenCL is asked last. With no GPU on the bus, what dies there is a runtime for the CPU."""
+    in_opencl = failure.call.startswith("cl") or "OpenCL" in failure.call
+    no_gpu = in_opencl and not facts.topology.gpus and settings.backend is None
+    problem = Unmet("broken", f"looking for GPUs failed: {failure.reason}", for_us_alone=no_gpu)
+    return GpuRuntime(backend=settings.backend, problem=problem, no_gpu=no_gpu)
+
+
+def _probe(session: Session, task: Task, kind: Any, **options: Any) -> dict[str, Any]:
+    """As `ask_hosts`, but gives up a host where the time ran out in hva's own code, before any driver or file."""
+    answers = ask_hosts(session, task, kind, **options)
+    for host, answer in answers.items():
+        if (
+            isinstance(answer, Result)
+            and answer.synth == "timeout"
+            and answer.call in ("", STARTING)
+            and not answer.unkillable
+        ):
+            session.lose(host, slow_start(session.settings.config))
+    return {host: answer for host, answer in answers.items() if host not in session.lost}
 
 
 def survey_hosts(session: Session) -> Survey:
@@ -92,10 +117,10 @@ def look_up_symbols(session: Session, survey: Survey, names: Sequence[str]) -> N
     if not names:
         return
     task = LookUpSymbols(tuple(names))
-    for host, answer in ask_hosts(session, task, dict[str, bool], fresh=True, only=list(survey.facts)).items():
+    for host, answer in _probe(session, task, dict[str, bool], fresh=True, only=list(survey.facts)).items():
         facts = survey.facts[host]
         if isinstance(answer, Result):
-            survey.findings.append(_probe_failed(facts.name, "looking up symbols", answer))
+            survey.findings.append(_probe_failed(facts, "looking up symbols", answer))
         else:
             survey.facts[host] = replace(facts, symbols={**facts.symbols, **answer})
             session.brief(host, survey.facts[host])
@@ -114,7 +139,7 @@ class Needs:
         for name in names:
             hopeful = [seat for seat in seats if seat not in unmet]
             new = [seat for seat in hopeful if (name, seat) not in self._judged]
-            for seat, answer in zip(new, _ask(self._session, new, JudgeNeed(name), Unmet | None), strict=True):
+            for seat, answer in zip(new, ask_seats(self._session, new, JudgeNeed(name), Unmet | None), strict=True):
                 failed = isinstance(answer, Result)
                 self._judged[name, seat] = Unmet("broken", f"asking for {name}: {answer.reason}") if failed else answer
             unmet.update({seat: lack for seat in hopeful if (lack := self._judged[name, seat])})
@@ -133,24 +158,6 @@ class Needs:
         }
 
 
-def ask_hosts(
-    session: Session, task: Task, kind: Any, *, fresh: bool = False, only: Sequence[str] | None = None
-) -> dict[str, Any]:
-    # Slot 0 is the first local rank's, which so inherits a worker that has already loaded the driver.
-    seats = [Seat(rank=0, host=host, slot=0) for host in (session.hosts if only is None else only)]
-    answers = zip(seats, _ask(session, seats, task, kind, fresh=fresh), strict=True)
-    return {seat.host: answer for seat, answer in answers if seat.host not in session.lost}
-
-
-def _ask(session: Session, seats: Sequence[Seat], task: Task, kind: Any, *, fresh: bool = False) -> list[Any]:
-    """Each seat's answer, or the Result of its failure to give one."""
-    limit = session.settings.config.probe_timeout_s
-    jobs = [Job(seat, task, limit, "fresh" if fresh else "warm") for seat in seats]
-    return [
-        msgpack.decode(done.answer, type=kind) if done.result.outcome == "pass" else done.result
-        for done in session.run(jobs)
-    ]
-
-
-def _probe_failed(host: str, doing: str, result: Result) -> Finding:
-    return finding("probe-failed", host, f"{doing} failed: {result.reason}", "observed")
+def _probe_failed(facts: HostFacts, doing: str, result: Result) -> Finding:
+    summary = f"{doing} failed: {result.reason}"
+    return limit_finding(facts, result) or finding("probe-failed", facts.name, summary, "observed")

@@ -11,6 +11,8 @@ from hva.model.report import Entry
 from hva.model.result import Finding, Result, Severity
 from hva.model.settings import Config, Settings
 
+_MISSING = "measurement-missing"
+
 
 def to_measure_again(results: Sequence[Result], config: Config) -> dict[int, set[str]]:
     """The labels of the figures that fall short, by the position of their result."""
@@ -35,14 +37,18 @@ def _better(first: Metric, second: Metric | None) -> Metric:
 
 
 def speed_findings(entries: Sequence[Entry], hosts: Mapping[int, str], settings: Settings) -> list[Finding]:
-    """Warnings, or under `--gate-perf` errors. `hosts` names each rank's host."""
+    """A figure that falls short warns, or under `--gate-perf` fails. `hosts` names each rank's host."""
     if not settings.measuring:
         return []
-    severity: Severity = "error" if settings.gate_perf else "warning"
+    complaints = [(each, False) for each in _doubted(entries, hosts, settings)] + [*_missing(entries, hosts, settings)]
     return [
-        replace(finding(cause, part, summary, "observed", severity=severity), checks=checks)
-        for cause, part, summary, checks in (*_doubted(entries, hosts, settings), *_missing(entries, hosts, settings))
+        replace(finding(cause, part, summary, "observed", severity=_severity(gates or settings.gate_perf)), checks=ids)
+        for (cause, part, summary, ids), gates in complaints
     ]
+
+
+def _severity(gates: bool) -> Severity:
+    return "error" if gates else "warning"
 
 
 _Complaint = tuple[str, str, str, tuple[str, ...]]
@@ -62,24 +68,34 @@ def _doubted(entries: Sequence[Entry], hosts: Mapping[int, str], settings: Setti
         yield cause, part, seen[0][1] + more, tuple(dict.fromkeys(check for check, _ in seen))
 
 
-def _missing(entries: Sequence[Entry], hosts: Mapping[int, str], settings: Settings) -> Iterator[_Complaint]:
-    """What isn't measured can't fall short, and must not pass for that reason."""
+def _missing(
+    entries: Sequence[Entry], hosts: Mapping[int, str], settings: Settings
+) -> Iterator[tuple[_Complaint, bool]]:
+    """What isn't measured can't fall short, and must not pass for that reason. Each comes with whether it gates.
+
+    A settings file serves many runs, so a bound of its that a filter or the quick level leaves out only warns.
+    """
     config, results = settings.config, [(entry, result) for entry in entries for result in entry.results]
-    for name, bounds in (("floors", config.floors), ("ceilings", config.ceilings)):
+    whole, bounded = not settings.filtered and settings.level != "quick", set[str]()
+    for name, bounds, unit in (("floors", config.floors, "GB/s"), ("ceilings", config.ceilings, "us/op")):
         for glob in bounds:
-            if not any(
-                bounds_for(metric, config) is bounds and is_named_by(glob, metric, result.metrics)
-                for _, result in results
+            checks = {
+                entry.id
+                for entry, result in results
                 for metric in result.metrics
-            ):
-                unit = "GB/s" if name == "floors" else "us/op"
-                yield "measurement-missing", f"{name}.{glob}", f"this run has no such metric in {unit}", ()
-    if settings.gate_perf:
-        for entry, result in results:
-            for reason in result.withheld:
-                yield "measurement-missing", _part(hosts[result.rank], result.device), reason, (entry.id,)
-        if not any(result.metrics or result.withheld for _, result in results):
-            yield "measurement-missing", "--gate-perf", "no check of this run measured anything", ()
+                if bounds_for(metric, config) is bounds and is_named_by(glob, metric, result.metrics)
+            }
+            bounded |= checks
+            if not checks:
+                gates = whole or f"{name}.{glob}" in settings.typed_bounds
+                yield (_MISSING, f"{name}.{glob}", f"this run has no such metric in {unit}", ()), gates
+    measured = any(result.metrics for _, result in results)
+    for entry, result in results:
+        for reason in result.withheld if settings.gate_perf or entry.id in bounded or not measured else ():
+            yield (_MISSING, _part(hosts[result.rank], result.device), reason, (entry.id,)), True
+    if (whole or settings.gate_perf) and not measured and not any(result.withheld for _, result in results):
+        flag = "--gate-perf" if settings.gate_perf else f"--kind {settings.kind}"
+        yield (_MISSING, flag, "no check of this run measured anything", ()), True
 
 
 def _part(host: str, device: str) -> str:

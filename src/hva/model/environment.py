@@ -50,6 +50,8 @@ class Environment(Struct, frozen=True, kw_only=True):
     gpu_count: int = 0
     kernel: str = ""
     os: str = ""
+    # `amd`, `nvidia` or `intel`.
+    gpu_vendor: str | None = None
     # The policy key of the GPU: `mi300`, `h100`.
     gpu_model: str | None = None
     # The version of the GPU's kernel driver.

@@ -15,6 +15,10 @@ class UsageError(CommandError):
     exit_code = 2
 
 
+class LoadError(UsageError):
+    """Site code hung or died while it loaded. Unlike a typo, that may be the machine's doing."""
+
+
 class OutputError(CommandError):
     exit_code = 3
 

@@ -23,6 +23,14 @@ class RuntimeGpu(Struct, frozen=True, kw_only=True):
     exclusive: bool = False
 
 
+class CpuPlatform(Struct, frozen=True):
+    """Where to find an OpenCL runtime for the CPU."""
+
+    # Behind the loader that the `opencl` extra brings, or else behind the system's.
+    bundled: bool = True
+    index: int = 0
+
+
 class GpuRuntime(Struct, frozen=True, kw_only=True):
     """The back end in use and its devices, or why there are none."""
 
@@ -32,6 +40,9 @@ class GpuRuntime(Struct, frozen=True, kw_only=True):
     problem: Unmet | None = None
     # The devices are CPUs that stand in for a GPU.
     cpu: bool = False
+    cpu_platform: CpuPlatform = CpuPlatform()
+    # Neither the bus nor a driver shows a GPU, so something may stand in for one.
+    no_gpu: bool = False
     rocm_version: str | None = None
     rocm_path: str | None = None
     rocm_version_source: str = "none"
@@ -51,6 +62,9 @@ class HostFacts(Struct, frozen=True, kw_only=True):
     topology: Topology = Topology()
     runtime: GpuRuntime = GpuRuntime()
     symbols: dict[str, bool] = {}
+    in_container: bool = False
+    # The limits that hva's own processes run under there, by the flag of `ulimit`. An unlimited one is absent.
+    limits: dict[str, int] = {}
 
 
 class Placement(Struct, frozen=True, kw_only=True):

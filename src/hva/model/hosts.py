@@ -76,7 +76,7 @@ def _expand(pattern: str, where: str) -> list[str]:
         if math.prod(map(_span, _BRACKETS.findall(pattern))) > MOST_HOSTS:
             raise UsageError(f"{where}: {pattern[:80]} is more than {MOST_HOSTS} hosts")
         return list(NodeSet(pattern, resolver=RESOLVER_NOGROUP))
-    except (NodeSetError, ValueError):
+    except (NodeSetError, ValueError, AssertionError):  # NodeSet asserts that digits after a range are few.
         raise UsageError(f"{where}: {pattern[:80]!r} has a bad range; write it as node[01-16,20]") from None
 
 

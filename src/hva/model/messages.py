@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hva.model.facts import HostFacts, Seat
+from hva.model.facts import CpuPlatform, HostFacts, Seat
 from hva.model.result import Result
-from hva.model.settings import Settings
+from hva.model.settings import Backend, Settings
 from hva.model.sharing import Devices
 from hva.model.trace import Aim
 
@@ -20,6 +20,15 @@ class ReadMachine(Struct, tag=True):
 
 class DetectGpus(Struct, tag=True):
     """Answered with a GpuRuntime."""
+
+    # The simulator that is to stand in, on a host that has no GPU.
+    backend: Backend | None = None
+
+
+class TryCpu(Struct, tag=True):
+    """Runs a kernel on the platform, or fails. Answered with a GpuRuntime; with None if there is no such platform."""
+
+    platform: CpuPlatform
 
 
 class LookUpSymbols(Struct, tag=True):
@@ -88,6 +97,7 @@ Task = (
     | ReadCounters
     | ReadMachine
     | DetectGpus
+    | TryCpu
     | LookUpSymbols
     | AskMachine
     | JudgeNeed
@@ -104,8 +114,8 @@ class Setup(Struct, tag=True):
     """The launcher's first message."""
 
     settings: Settings
-    # The link can be cut without notice, so both ends keep showing that they are there.
-    heartbeat: bool = False
+    # The link can be cut without notice, so the supervisor gives up a launcher that falls silent.
+    remote: bool = False
 
 
 class Brief(Struct, tag=True):

@@ -88,6 +88,25 @@ class PolicyInForce(Struct, frozen=True):
     sha256: str
 
 
+class Gap(Struct, frozen=True):
+    """What a run left out that has no entry in `tests[]`."""
+
+    kind: Literal["hosts", "pairs", "level", "burn", "bounds"]
+    # Hosts, checks or settings.
+    names: tuple[str, ...]
+    # Why, and what would cover them.
+    reason: str
+
+
+class Exercised(Struct, frozen=True):
+    """How many devices the checks put to work. A pair counts if data was sent from one to the other."""
+
+    gpus: int = 0
+    ports: int = 0
+    port_pairs: int = 0
+    host_pairs: int = 0
+
+
 class Report(Struct, frozen=True, kw_only=True):
     schema_version: str = SCHEMA_VERSION
     verdict: Literal["PASS", "FAIL"] | None = None
@@ -119,6 +138,8 @@ class Report(Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     unlisted: tuple[str, ...] = ()
+    left_out: tuple[Gap, ...] = ()
+    exercised: Exercised | None = None
     libraries: tuple[str, ...] = ()
     # By kind of memory, then by route.
     gpudirect: dict[str, dict[str, RouteState]] = {}

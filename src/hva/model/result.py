@@ -15,6 +15,8 @@ FailedBy = Literal["comparison", "call", "partner", "exception"]
 Severity = Literal["warning", "error"]
 # `observed`: something was executed. `static`: it was read from the machine's state.
 Evidence = Literal["observed", "static", "hypothesis", "refuted"]
+# What is in flight until a new worker has started.
+STARTING = "hva's own start"
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -58,6 +60,9 @@ class Result(Struct, frozen=True, omit_defaults=True):
     oracles: tuple[str, ...] = ()
     # The shared libraries that its worker had mapped, if it measured. The report lists them once, for the whole run.
     libraries: tuple[str, ...] = ()
+    # The GPUs and ports that it opened. The report counts them, under `exercised`.
+    gpus: tuple[int, ...] = ()
+    ports: tuple[str, ...] = ()
     # How often an injected fault took effect.
     faults_fired: int = 0
     # The second run of a failed check, in a fresh process.

@@ -105,6 +105,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     repeat: int = 1
     kind: Kind = "func"
     gate_perf: bool = False
+    # The floors and ceilings that came from the command line, such as `floors.pinned.h2d`.
+    typed_bounds: tuple[str, ...] = ()
 
     policy: str | None = None
     vendor: str | None = None

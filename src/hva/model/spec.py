@@ -22,7 +22,7 @@ class Unmet(Struct, frozen=True):
 
     kind: Literal["hardware", "software", "withheld", "broken"]
     reason: str
-    # It is broken for this process only: hva has no library to call, or another process has the device.
+    # It is broken for this process only: it lacks a library that jobs may bring, or another process has the device.
     for_us_alone: bool = False
 
 

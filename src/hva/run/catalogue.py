@@ -5,7 +5,7 @@ import linecache
 import pkgutil
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import decode_source
 from types import ModuleType
 
@@ -22,16 +22,21 @@ def load_builtin() -> None:
         importlib.import_module(module.name)
 
 
-def load_site(files: Sequence[SiteFile]) -> None:
-    """Runs other people's code, so never call it in a process that supervises. Raises UsageError."""
+def load_site(files: Sequence[SiteFile], announce: Callable[[str], object] = str) -> None:
+    """Runs other people's code, so never call it in a process that supervises. Raises UsageError.
+
+    `announce` is told of each entry point and file before it loads.
+    """
     from importlib.metadata import entry_points
 
     for entry_point in entry_points(group=ENTRY_POINT_GROUP):
+        announce(name := f"entry point {entry_point.value}")
         try:
             entry_point.load()
         except BaseException as error:
-            raise _blame(error, entry_point.module.replace(".", "/"), f"entry point {entry_point.value}") from None
+            raise _blame(error, entry_point.module.replace(".", "/"), name) from None
     for number, file in enumerate(files):
+        announce(file.path)
         _load_file(file, f"hva_site_{number}")
 
 

@@ -75,6 +75,20 @@ def allow_descriptors(count: int) -> int:
     return soft
 
 
+def own_limits() -> dict[str, int]:
+    """Returns the finite soft limits that can stop hva itself, by the flag of `ulimit`."""
+    kinds = {
+        "-v": resource.RLIMIT_AS,
+        "-d": resource.RLIMIT_DATA,
+        "-f": resource.RLIMIT_FSIZE,
+        "-n": resource.RLIMIT_NOFILE,
+        "-u": resource.RLIMIT_NPROC,
+        "-t": resource.RLIMIT_CPU,
+    }
+    limits = {flag: resource.getrlimit(kind)[0] for flag, kind in kinds.items()}
+    return {flag: limit for flag, limit in limits.items() if limit != resource.RLIM_INFINITY}
+
+
 def signal_group(leader: int, number: signal.Signals) -> None:
     """Signals a child, and the group that it leads."""
     try:

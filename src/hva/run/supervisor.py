@@ -48,6 +48,7 @@ class _Supervisor:
         self._launcher = Channel(loop, descriptors, ToSupervisor, self._on_message, self._on_hang_up)
         self._settings = Settings()
         self._problem: str | None = "the launcher turned this host away: check its -hosts, and its version"
+        self._remote = False
         self._next_beat = math.inf
         self._brief: Brief | None = None
         self._template: Template | None = None
@@ -74,7 +75,7 @@ class _Supervisor:
             # Judged as of before the turn: if it is we who were held up, the turn has read what came meanwhile.
             if now >= self._next_beat:
                 patience_s = self._settings.config.link_timeout_s
-                if now - self._launcher.heard > patience_s:
+                if self._remote and now - self._launcher.heard > patience_s:
                     return f"nothing came from the launcher for {patience_s:g} s"
                 self._launcher.beat()
                 self._next_beat = now + patience_s / BEATS_PER_TIMEOUT
@@ -106,9 +107,9 @@ class _Supervisor:
 
     def _obey(self, message: ToSupervisor) -> None:
         match message:
-            case Setup(settings, heartbeat):
-                self._settings, self._problem = settings, None
-                self._next_beat = time.monotonic() if heartbeat else math.inf
+            case Setup(settings, remote):
+                self._settings, self._remote, self._problem = settings, remote, None
+                self._next_beat = time.monotonic()
                 processes.allow_descriptors(_OWN_DESCRIPTORS + _DESCRIPTORS_PER_RANK * settings.ranks_per_host)
             case Brief():
                 self._brief = message

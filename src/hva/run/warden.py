@@ -13,7 +13,7 @@ from hva.drivers.memfd import memory_file
 from hva.drivers.tap import SLATE_SIZE, Slate
 from hva.kit.endings import after_first_failure
 from hva.model.messages import Brief, Done, FromWorker, Job, Note, Release
-from hva.model.result import Result
+from hva.model.result import STARTING, Result
 from hva.run.capture import Capture
 from hva.run.channel import Channel
 from hva.run.loop import Loop
@@ -42,6 +42,7 @@ class Warden:
         slate = memory_file("hva-call-in-flight")
         os.ftruncate(slate, SLATE_SIZE)
         self._slate = Slate(slate)
+        self._slate.write(STARTING.encode())
         self._process = template.fork(self._output.sink, [theirs, slate], self._on_exit)
         for descriptor in (self._output.sink, theirs, slate):
             os.close(descriptor)
@@ -107,7 +108,8 @@ class Warden:
         self._after(DEATH_WAIT_S, self._abandon)
 
     def _abandon(self) -> None:
-        if self._done and self._done.result.outcome == "fail":
+        # A template that is still importing has forked nothing that could die.
+        if self._done and self._done.result.outcome == "fail" and self._slate.read() != STARTING:
             reason = f"{self._done.result.reason}; its process survived SIGKILL and was left behind"
             self._done = replace(self._done, result=replace(self._done.result, reason=reason, unkillable=True))
         self._close()

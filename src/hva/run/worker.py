@@ -13,6 +13,7 @@ from contextlib import suppress
 from msgspec import json, msgpack
 from msgspec.structs import replace
 
+from hva.drivers.gpu.libraries import unmask_stand_in
 from hva.drivers.library import mapped_libraries
 from hva.drivers.tap import TAP, Slate, in_flight
 from hva.kit.check import REGISTRY
@@ -25,6 +26,7 @@ from hva.kit.needs import NEEDS
 from hva.kit.outcomes import PartnerLost
 from hva.kit.trial import Trial
 from hva.kit.watch import Watcher
+from hva.machine.nodes import in_container
 from hva.machine.snapshot import open_once
 from hva.machine.topology import host_name, read_topology
 from hva.model.facts import HostFacts
@@ -46,6 +48,7 @@ from hva.model.messages import (
     RunExperiment,
     Task,
     ToWorker,
+    TryCpu,
 )
 from hva.model.result import Result
 from hva.model.settings import Settings
@@ -65,6 +68,7 @@ def serve(settings: Settings, load_error: str, channel: int, slate: int) -> None
     faulthandler.enable(2)
     faulthandler.register(signal.SIGTERM, 2, chain=True)  # A timeout then shows where each thread was.
     TAP.slate = Slate(slate)
+    TAP.slate.write(b"")
     os.close(slate)
     descriptor = fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, RESULT_DESCRIPTOR)
     os.close(channel)
@@ -93,6 +97,7 @@ class _Worker:
             match self.receive():
                 case Brief(facts):
                     self._facts = facts
+                    unmask_stand_in(facts.runtime.no_gpu)
                 case Job() as job:
                     done = self._do(job)
                     self._flush_output()
@@ -128,6 +133,7 @@ class _Worker:
         check = REGISTRY[task.id]
         link = self._link(job, task.role)
         trial = Trial(task.id, self._settings, self._facts, job.seat, link, busy=task.busy, nursery=self._nursery)
+        trial.limit_s = job.timeout_s
         if task.aim:
             watcher = Watcher(task.aim, self._facts.runtime if "gpu" in check.spec.parts else None)
             result = execute(check.body, trial, watcher=watcher)
@@ -156,17 +162,23 @@ def _answer(task: Task, trial: Trial) -> object:
             with in_flight("a read of sysfs"):
                 root, environ = open_once(saved)
                 name = trial.facts.name if saved is None else host_name(root)
-                return HostFacts(name=name, topology=read_topology(root, environ))
+                topology, limits = read_topology(root, environ), processes.own_limits()
+                return HostFacts(name=name, topology=topology, in_container=in_container(root), limits=limits)
         case DetectGpus() if saved is not None:
             return saved_runtime(trial.fixture(Machine))
         case LookUpSymbols() if saved is not None:
             return {}
         case AskMachine(name):
             return json.encode(trial.fixture(Machine).ask(QUESTIONS[name]))
-        case DetectGpus():
+        case DetectGpus(backend):
             from hva.drivers.gpu.detect import detect
 
-            return detect(trial.settings.backend, trial.settings.allow_cpu, trial.facts.topology)
+            unmask_stand_in(no_gpu=backend is not None)
+            return detect(backend or trial.settings.backend, trial.settings.allow_cpu, trial.facts.topology)
+        case TryCpu(platform):
+            from hva.kit.gpu.stand_in import try_cpu
+
+            return try_cpu(trial, platform)
         case LookUpSymbols(names):
             from hva.drivers.symbols import lookup
 

@@ -1,9 +1,12 @@
 """The console's view of a report, piece by piece as the run goes."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from hva.model.report import Entry, Node, Report
-from hva.model.result import Finding, Result
+from hva.model.result import Result
+from hva.views.coverage import exercised_line, not_covered, not_covered_in_brief
+from hva.views.findings import by_cause, fields_of
 from hva.views.fleet import fleet_lines
 from hva.views.performance import performance_lines
 from hva.views.terminal import Span, Terminal
@@ -21,29 +24,47 @@ SIMULATOR_NOTICE = "the GPUs were simulated: this run tested hva, not hardware"
 
 _CULPRITS_SHOWN = 3
 _RANKS_SHOWN = 16
+# About what a healthy run prints besides its rows, and the width at which no row of a pass wraps.
+_OTHER_LINES, _WIDE = 24, 120
+_FEW_ROWS = 16
 
 
 class Console:
-    def __init__(self, terminal: Terminal, *, quiet: bool = False, hide_na: bool = False) -> None:
+    """In a pipe or a file each check has its row, which programs read. A terminal folds those that say little."""
+
+    def __init__(
+        self, terminal: Terminal, *, quiet: bool = False, hide_na: bool = False, show_all: bool = False
+    ) -> None:
         self._terminal, self._quiet, self._hide_na = terminal, quiet, hide_na
+        self._brief = terminal.size is not None and not show_all
         self._category: str | None = None
         self._ranks = 1
-        # The first check that each finding was shown for.
-        self._shown: dict[Finding, str] = {}
+        # How many parts of its category a pass is folded by; 0 if each has its row.
+        self._depth = 0
+        self._passes: list[Entry] = []
+        self._summaries: dict[tuple[str, str], str] = {}
+        # The checks that could not start, by the reason. Only the first has a row.
+        self._unstarted: dict[str, list[str]] = {}
 
     def busy(self, text: str) -> None:
         if not self._quiet:
             self._terminal.busy(text)
 
     def idle(self) -> None:
+        self._show_passes()
         self._terminal.idle()
 
-    def begin(self, report: Report) -> None:
+    def begin(self, report: Report, categories: Sequence[str]) -> None:
+        """`categories` has that of each check that is to run."""
+        if self._brief and (size := self._terminal.size):
+            room, headers = 2 * size.lines - _OTHER_LINES, len(list(groupby(categories)))
+            rows = len(categories) * max(1, _WIDE / size.columns) + headers
+            self._depth = 0 if rows <= max(room, _FEW_ROWS) else 2 if headers <= room else 1
         self._ranks = report.launch.np
         # A large fleet's ranks are in the report alone.
         nodes = () if report.fleet and self._ranks > _RANKS_SHOWN else report.nodes
         for node in nodes:
-            self._say(_topology_line(node, report.cpu_stand_in))
+            self._say(_topology_line(node, report.cpu_stand_in or report.simulated))
         placement_notes = [f"rank {node.rank}: {node.topology.note}" for node in nodes if node.topology.note]
         for warning in report.warnings:
             self._say(("warning: ", "yellow"), warning)
@@ -51,43 +72,80 @@ class Console:
             self._say(("note: ", "cyan"), note)
 
     def entry(self, entry: Entry) -> None:
-        if entry.status == "na" and self._hide_na:
+        if (entry.status == "na" and self._hide_na) or (self._brief and entry.status in ("na", "skip")):
             return
-        if entry.category != self._category:
+        if self._passes and self._group_of(entry) != self._group_of(self._passes[0]):
+            self._show_passes()
+        if self._depth and entry.status == "pass":
+            self._passes.append(entry)
+        elif not (self._brief and self._repeats_a_reason(entry)):
+            self._show_row(entry)
+
+    def _group_of(self, entry: Entry) -> str:
+        parts = entry.category.split("/")
+        return "/".join(parts[: self._depth] + ["*"] * (len(parts) > self._depth))
+
+    def _show_passes(self) -> None:
+        passes, self._passes = self._passes, []
+        if passes:
+            took = sum(entry.duration_ms for entry in passes)
+            checks = f"{len(passes)} checks" if passes[1:] else passes[0].id
+            self._say(TAGS["pass"], f" {self._group_of(passes[0])}  ({checks}, {took:.0f} ms)")
+
+    def _repeats_a_reason(self, entry: Entry) -> bool:
+        if entry.status != "fail" or entry.duration_ms or not entry.reason:
+            return False
+        alike = self._unstarted.setdefault(entry.reason, [])
+        alike.append(entry.id)
+        return len(alike) > 1
+
+    def _show_row(self, entry: Entry) -> None:
+        """Its cause comes at the end, when all the parts that have it are known."""
+        if entry.category != self._category and not self._depth:
             self._category = entry.category
             self._say((f"--- {entry.category} ---", "bold"))
-        self._say(TAGS[entry.status], f" {entry.id}  (", detail(entry, self._ranks), ")")
-        if entry.gate_fail:
-            for result in _culprits(entry)[:_CULPRITS_SHOWN]:
-                if result.rerun:
-                    self._field("again", _whereabouts(result, self._ranks) + _second_run(result, result.rerun))
-            findings = dict.fromkeys(each for result in _culprits(entry) for each in result.findings)
-            for finding in list(findings)[:_CULPRITS_SHOWN]:
-                self._cause(finding, entry.id)
-            self._field("repeat", entry.repeat)
-
-    def _cause(self, finding: Finding, check: str) -> None:
-        if (first := self._shown.setdefault(finding, check)) != check:
-            self._field("cause", f"{finding.cause}, as for {first}")
+        culprits = _culprits(entry)
+        told = self._brief and bool(culprits) and self._is_told_below(culprits[0])
+        text = f"{_whereabouts(culprits[0], self._ranks)}see below" if told else detail(entry, self._ranks)
+        self._say(TAGS[entry.status], f" {entry.id}  (", text, ")")
+        if not entry.gate_fail or told:
             return
-        self._field("cause", f"{finding.evidence}: {finding.summary}")
-        self._field("remedy", finding.remedy)
+        again: dict[str, list[str]] = {}
+        for result in (result for result in culprits if result.rerun):
+            where = _whereabouts(result, self._ranks).removesuffix(": ")
+            again.setdefault(_second_run(result), []).extend([where] if where else [])
+        for text, places in list(again.items())[:_CULPRITS_SHOWN]:
+            self._field("again", f"{first_few(places)}: {text}" if places else text)
+        self._field("repeat", entry.repeat)
+
+    def _is_told_below(self, failure: Result) -> bool:
+        """Whether its reason is a finding's summary. The report keeps only the first for each part and cause."""
+        kept = [self._summaries.setdefault((each.part, each.cause), each.summary) for each in failure.findings]
+        return any(summary in failure.reason for summary in kept)
 
     def end(self, report: Report, report_path: str) -> None:
+        for first, *others in self._unstarted.values():
+            if others:
+                self._say(TAGS["fail"], f" {first_few(others)}  (as {first})")
         if report.kind != "func" and not (report.fleet and self._ranks > _RANKS_SHOWN):
             self._say(("--- performance ---", "bold"))
             for line in performance_lines(report):
                 self._say(line)
-        for finding in report.findings:
-            self._finding(finding)
-        for reason, ids in not_covered(report.tests).items():
-            self._say(("not covered: ", "yellow"), f"{first_few(ids)}: {reason}")
+        for group in by_cause(report.findings):
+            severity, parts = group[0].severity, ", ".join(each.part for each in group)
+            style = "bold red" if severity == "error" else "yellow"
+            self._say((f"{severity}: ", style), parts, (f"  [{group[0].cause}]", "dim"))
+            for name, text in fields_of(group):
+                self._field(name, text)
+        self._show_not_covered(report)
         if report.gpudirect:
             self._say(("GPUDirect: ", "cyan"), routes_line(report))
         for label, text in fleet_lines(report.fleet) if report.fleet else ():
             self._say((f"{label}: ", "cyan"), text)
         for notice in notices(report):
             self._say(("note: ", "cyan"), (notice, "bold"))
+        if exercised := exercised_line(report):
+            self._say(("exercised: ", "cyan"), exercised)
         summary, flagged = report.summary, sum(entry.flagged for entry in report.tests)
         self._terminal.line(
             f"report: mode={report.mode} | pass={summary.passed} fail={summary.failed} skip={summary.skipped} "
@@ -95,18 +153,12 @@ class Console:
         )
         self._terminal.line((headline(report), "bold red" if report.failure else "bold green"))
 
-    def _finding(self, finding: Finding) -> None:
-        self._say(
-            (f"{finding.severity}: ", "bold red" if finding.severity == "error" else "yellow"),
-            finding.part,
-            (f"  [{finding.cause}]", "dim"),
-        )
-        self._field("cause", f"{finding.evidence}: {finding.summary}")
-        self._field("remedy", finding.remedy)
-        self._field("device", first_few(finding.serials))
-        self._field("checks", first_few(finding.checks))
-        if finding.severity == "error" or finding.evidence != "static":
-            self._field("repeat", finding.repeat)
+    def _show_not_covered(self, report: Report) -> None:
+        in_full = (f"{first_few(names)}: {reason}" for reason, names in not_covered(report).items())
+        for line in not_covered_in_brief(report) if self._brief else in_full:
+            self._say(("not covered: ", "yellow"), line)
+        if self._brief and (self._depth or report.summary.not_applicable or report.summary.skipped):
+            self._say(("note: ", "cyan"), "--show-all gives each check a line")
 
     def _field(self, name: str, text: str | None) -> None:
         if text:
@@ -137,18 +189,9 @@ def routes_line(report: Report) -> str:
     return "; ".join(f"{verdict} for {', '.join(kinds)} memory" for verdict, kinds in groups.items())
 
 
-def not_covered(entries: Sequence[Entry]) -> dict[str, list[str]]:
-    """The ids of the checks that were left out, by reason."""
-    by_reason: dict[str, list[str]] = {}
-    for entry in entries:
-        if entry.not_covered:
-            by_reason.setdefault(entry.not_covered, []).append(entry.id)
-    return by_reason
-
-
-def _topology_line(node: Node, cpu: bool) -> str:
+def _topology_line(node: Node, stand_in: bool) -> str:
     placement = node.topology
-    usable = cpu or any(gpu.hip_ordinal >= 0 for gpu in node.environment.gpu_devices)
+    usable = stand_in or any(gpu.hip_ordinal >= 0 for gpu in node.environment.gpu_devices)
     gpu = f"GPU {placement.gpu} ({placement.gpu_source})" if usable else "GPU none"
     hca = f"HCA {placement.hca} ({placement.hca_source})" if placement.hca else "HCA none"
     return f"topology: rank {node.rank} on {node.host}: {gpu}, {hca}"
@@ -178,7 +221,8 @@ def _whereabouts(result: Result, ranks: int) -> str:
     return f"{where}: " if where else ""
 
 
-def _second_run(first: Result, second: Result) -> str:
+def _second_run(first: Result) -> str:
+    second = first.rerun or first
     if second.outcome == "pass":
         return "passed alone in a fresh process: intermittent, or an earlier check left damage"
     return "failed alone in a fresh process too" + ("" if second.reason == first.reason else f": {second.reason}")

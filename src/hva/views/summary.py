@@ -9,7 +9,8 @@ from hva.model.report import Entry, Node, Report
 from hva.model.result import Evidence
 from hva.views import markdown
 from hva.views.blocks import Table, render
-from hva.views.console import detail, headline, not_covered, notices
+from hva.views.console import detail, headline, notices
+from hva.views.coverage import exercised_line, not_covered
 from hva.views.fleet import fleet_table, with_serials
 
 
@@ -68,7 +69,7 @@ def _findings(report: Report) -> list[Table]:
 
 
 def left_out(report: Report) -> Table:
-    reasons = not_covered(report.tests)
+    reasons = not_covered(report)
     for entry in report.tests:
         if entry.status in ("skip", "na") and not entry.not_covered:
             reasons.setdefault(f"by policy: {entry.reason}" if entry.reason else "by policy", []).append(entry.id)
@@ -89,6 +90,7 @@ def run_facts(report: Report) -> Table:
         "back end": report.backend,
         "policy": f"{report.policy.path} (sha256 {report.policy.sha256})" if report.policy else report.mode,
         "harness": f"{report.harness.version} (git {report.harness.git_sha})",
+        "exercised": exercised_line(report),
         "ended": report.stopped or (f"no result came for {lost}" if lost else "every planned check had its result"),
     }
     return Table("the run", ("what", "value"), [(name, str(v)) for name, v in facts.items() if v not in (None, "")])

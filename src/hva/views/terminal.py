@@ -13,6 +13,12 @@ if TYPE_CHECKING:
 Span = str | tuple[str, str]
 
 
+def _size_of(stream: TextIO) -> os.terminal_size:
+    """A terminal that was never given a size says 0."""
+    columns, lines = os.get_terminal_size(stream.fileno())
+    return os.terminal_size((columns or 80, lines or 24))
+
+
 class Terminal:
     """A stream that fails is given up without a word: the run and its report matter more."""
 
@@ -20,6 +26,8 @@ class Terminal:
         self._stream = stream
         self._status: Status | None = None
         self._rich = None
+        # None in a pipe or a file.
+        self.size = _size_of(stream) if stream.isatty() else None
         if stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
             from rich.console import Console
 

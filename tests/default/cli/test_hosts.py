@@ -34,7 +34,7 @@ def settings_of(flags):
         ("-np 3 --hosts b,a", "b a", 2),
         ("--np 4 --ppn 1 -hosts z,node[09-10,2],::1", "z node2 node09 node10", 1),
         ("-n 4 -hosts r[1-2]n[1-2]", "r1n1 r1n2 r2n1 r2n2", 1),
-        ("-n 4 -hosts a,b,c", "a b", 2),
+        ("-n 5 -hosts a,b,c", "a b c", 2),
         ("-n 8 --remote-launcher srun", "n08 n09 n10 m1", 2),
         (f"{SRUN} -hosts m1,n09", "m1 n09", 1),
     ],

@@ -12,7 +12,7 @@ from hva.run.locks import DeviceLocks, holders_in
 from support.cli import COMMAND, PATIENCE_S
 from support.processes import beacon, ends_within
 
-ON_CPU = ["--backend", "opencl", "--allow-cpu", "--checks", "site.py", "--filter-category", "site/*"]
+ON_CPU = ["--allow-cpu", "--checks", "site.py", "--filter-category", "site/*"]
 NO_WAIT = ["--set", "lock_wait_s=0"]
 SITE = """
     import os, signal

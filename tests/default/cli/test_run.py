@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import re
 
 import pytest
@@ -36,8 +35,8 @@ def test_the_synthetic_set_gives_its_documented_counts(hva):
 def test_a_site_check_runs_and_the_report_has_every_key_of_schema_1_3(hva):
     run = hva.site(SMOKE, "--filter", "my_id", "--seed", 41)
     assert re.fullmatch(r"topology: rank 0 on \S+: GPU .*, HCA .*", run.lines[0])
-    assert run.lines[-4] == "--- site/smoke ---"
-    assert re.fullmatch(r"\[  PASS   \] my_id  \(\d+ ms\)", run.lines[-3])
+    assert run.lines[-5] == "--- site/smoke ---"
+    assert re.fullmatch(r"\[  PASS   \] my_id  \(\d+ ms\)", run.lines[-4])
     assert (run.lines[-1], run.code) == ("ACCEPTANCE: PASS", 0)
     report, entry = run.report, run.checks["my_id"]
     assert (report["schema_version"], report["mode"], report["filtered"], report["seed"]) == (
@@ -153,23 +152,3 @@ def test_lint_lists_unlisted_checks_and_warns_of_idle_rows(hva):
 
 def test_version_names_the_commit(hva):
     assert re.fullmatch(r"hva \d+\.\d+\.\d+ \(git ([0-9a-f]{12}|unknown)\)\n", hva("--version").stdout)
-
-
-def on_a_terminal(hva, **env):
-    controller, terminal = pty.openpty()
-    process = hva.start("--filter", "syn_pass", stdout=terminal, env={"TERM": "xterm", "NO_COLOR": "", **env})
-    os.close(terminal)
-    shown = b""
-    with pytest.raises(OSError, match="Input/output"):  # noqa: PT012
-        while True:
-            shown += os.read(controller, 4096)
-    os.close(controller)
-    assert hva.finish(process).code == 0
-    return shown.decode()
-
-
-def test_a_terminal_gets_colour_and_a_progress_line_unless_no_color_is_set(hva):
-    shown = on_a_terminal(hva)
-    assert "\x1b[32m[  PASS   ]" in shown
-    assert "[1/1] syn_pass" in shown
-    assert "\x1b" not in on_a_terminal(hva, NO_COLOR="1")

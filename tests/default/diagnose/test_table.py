@@ -8,7 +8,9 @@ from hva.diagnose.table import causes_by_code, families, finding
 def test_each_cause_has_a_code_of_its_own_and_all_its_texts():
     rows = [cause for family in families() for cause in family.causes]
     assert len(rows) == len(causes_by_code())
-    assert [cause for cause in rows if not (re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", cause.code) and all(cause))] == []
+    assert [
+        cause for cause in rows if not (re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", cause.code) and all(cause[:4]))
+    ] == []
 
 
 def test_a_finding_takes_the_tables_remedy_unless_it_has_a_more_exact_one():

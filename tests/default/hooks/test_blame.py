@@ -166,3 +166,10 @@ def test_gpus_that_a_runtime_had_no_time_to_list_are_missed_only_if_the_bus_lack
 @pytest.mark.parametrize(("for_us_alone", "state"), [(True, "unknown"), (False, "faulty")])
 def test_a_broken_need_is_a_fault_unless_it_is_broken_for_us_alone(for_us_alone, state):
     assert answer(unmet=Unmet("broken", "it does not open", for_us_alone)).state == state
+
+
+@pytest.mark.parametrize(("in_container", "state"), [(False, "faulty"), (True, "unknown")])
+def test_nics_without_libibverbs_are_the_nodes_fault_unless_the_hook_runs_in_a_container(in_container, state):
+    found = finding("verbs-library-missing", "node7", "cannot load libibverbs.so.1", "observed")
+    result = failed("node7: cannot load libibverbs.so.1", failed_by="comparison", findings=(found,))
+    assert answer(result, stated=True, facts=replace(FACTS, in_container=in_container)).state == state

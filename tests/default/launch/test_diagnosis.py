@@ -112,12 +112,10 @@ def test_only_what_needs_a_dead_gpu_fails_without_running(runs):
     assert runs["hung"].with_status("pass") == {"no_gpu"}
 
 
-def test_the_console_gives_the_cause_under_the_first_failure_and_refers_to_it_under_the_others(runs):
-    lines = runs["hung"].lines
-    first = next(number for number, line in enumerate(lines) if line.startswith("[  FAIL   ] first"))
-    assert [line.split()[0] for line in lines[first + 1 : first + 4]] == ["cause", "remedy", "repeat"]
-    assert lines[first + 1].startswith("    cause   observed: a plain copy hangs too")
-    assert lines.count("    cause   gpu-hung, as for first") == 29
+def test_the_console_gives_the_cause_once_and_the_verdict_names_the_part(runs):
+    run, (found,) = runs["hung"], runs["hung"].report["findings"]
+    assert [run.stdout.count(text) for text in ("[gpu-hung]", found["summary"], found["remedy"])] == [1, 1, 1]
+    assert run.lines[-1] == f"ACCEPTANCE: FAIL — 30 test(s) failed the gate; bad part: {found['part']}"
 
 
 def test_a_peer_copy_that_succeeds_with_wrong_data_names_the_two_gpus(runs):

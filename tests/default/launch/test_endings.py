@@ -183,3 +183,67 @@ def test_an_interrupt_while_python_still_imports_leaves_no_earlier_pass(hva, ear
     run = hva.finish(started)
     assert (run.code, run.report["verdict"]) == (1, "FAIL")
     assert run.lines[-1] == f"ACCEPTANCE: FAIL — interrupted by {number.name}"
+
+
+OUTPUTS = ("--junit", "junit.xml", "--html", "page.html", "--prometheus", "hva.prom")
+STUCK = "import signal\nprint(file=open('beacon', 'w'), flush=True)\nsignal.pause()"
+
+
+def outputs(hva):
+    names = ("report.json", *OUTPUTS[1::2])
+    return {
+        file.name: (file.read_text(), file.stat().st_mtime_ns) for file in hva.folder.iterdir() if file.name in names
+    }
+
+
+@pytest.mark.parametrize("command", [[], ["fleet"]])
+@pytest.mark.parametrize("how", ["killed as it runs", "killed as it is read", "timeout", "crash"])
+def test_a_checks_file_that_never_loads_leaves_no_earlier_pass(hva, command, how):
+    assert hva(*PASSING, *OUTPUTS).code == 0
+    flags = *command, *OUTPUTS, "--checks", "site.py"
+    with beacon(hva.folder) as next_line:
+        if how == "killed as it is read":
+            os.mkfifo(hva.folder / "site.py")
+            process = hva.start(*flags)
+            with (hva.folder / "site.py").open("w"):
+                process.kill()
+        else:
+            hva.write("site.py", "import os\nos.abort()" if how == "crash" else STUCK)
+            process = hva.start(*flags, *["--set=probe_timeout_s=2"] * (how == "timeout"))
+            if how == "killed as it runs":
+                next_line()
+                process.kill()
+        run = hva.finish(process)
+    left = outputs(hva)
+    assert (run.code != 0, run.report["verdict"], set(left)) == (True, "FAIL", {"report.json", "hva.prom"})
+    assert "\nhva_gate_passed 1" not in left["hva.prom"][0]
+
+
+def test_a_hook_that_runs_out_of_time_while_a_checks_file_loads_leaves_no_earlier_pass(hva, earlier_pass):
+    with beacon(hva.folder) as next_line:
+        process = hva.start(
+            "hook", "npd", "--timeout=10m", "--report=report.json", "--checks", hva.write("site.py", STUCK)
+        )
+        next_line()
+        process.terminate()
+        run = hva.finish(process)
+    assert (run.stdout.startswith("not checked"), run.report["verdict"]) == (True, "FAIL")
+
+
+@pytest.mark.parametrize("flags", ["--filter absent", "--policy absent.csv", "--set absent=1", "--checks site.py"])
+def test_a_refused_command_leaves_every_earlier_output_as_it_was(hva, flags):
+    hva(*PASSING, *OUTPUTS)
+    hva.write("site.py", "def broken(:")
+    earlier = outputs(hva)
+    assert (hva(*OUTPUTS, *flags.split()).code, outputs(hva), len(earlier)) == (2, earlier, 4)
+
+
+def test_a_local_supervisor_that_freezes_is_given_up_with_all_its_processes(hva):
+    with beacon(hva.folder) as next_line:
+        flags = "--filter-category", "site/*", "--set", "link_timeout_s=3"
+        process = hva.start("--checks", hva.write("site.py", HANGING), *flags)
+        pids = next_line().split()
+    os.kill(int(pids[0]), signal.SIGSTOP)
+    run = hva.finish(process)
+    assert (run.code, run.with_status("pass"), "its supervisor is frozen" in run.stderr) == (4, {"finished"}, True), run
+    assert all(ends_within(pid, 60) for pid in pids)

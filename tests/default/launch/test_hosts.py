@@ -71,10 +71,12 @@ def test_a_lost_host_fails_its_own_jobs_releases_their_partners_and_leaves_the_r
 
 
 def test_the_report_names_each_ranks_host_as_given_and_a_host_that_got_no_rank(hva):
-    run = hva("-n", 3, "-ppn", 2, "-hosts", "127.0.0.2,localhost,unused", "--filter", "syn_pass")
+    flags = "-n", 3, "-ppn", 2, "-hosts", "127.0.0.2,localhost,unused[1-2]", "--filter", "syn_pass", "--strict"
+    run, line = hva(*flags), "not covered: unused[1-2]: -n 3 leaves no rank there; give -n 8"
     assert [node["host"] for node in run.report["nodes"]] == ["127.0.0.2", "127.0.0.2", "localhost"]
-    assert run.report["launch"] == {"np": 3, "ppn": 2, "hosts": ["127.0.0.2", "localhost", "unused"]}
-    assert "note: not checked, because -n 3 leaves no rank there: unused" in run.lines
+    assert run.report["launch"] == {"np": 3, "ppn": 2, "hosts": ["127.0.0.2", "localhost", "unused1", "unused2"]}
+    assert (run.code, run.report["left_out"][0]["names"], line in run.lines) == (0, ["unused1", "unused2"], True), run
+    assert hva(*flags, "--quiet").stderr == f"hva: {line}\n"
 
 
 def test_a_device_that_a_host_lacks_is_exit_2_naming_the_host(hva):

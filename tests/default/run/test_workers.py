@@ -64,23 +64,3 @@ def test_a_deadline_holds_in_every_mode_and_a_disruptive_check_is_not_run_again_
     run = hva.site(source, "--filter", "hanging", "--isolate", isolate, "--set", "timeouts.hang*=0.3")
     (result,) = run.checks["hanging"]["results"]
     assert (result["synth"], result["reason"], "rerun" in result) == ("timeout", "timeout after 0.3 s", False)
-
-
-def test_no_process_above_a_worker_has_loaded_a_driver(hva):
-    source = """
-        import os
-        from hva import check
-        from hva.kit.gpu import Gpu
-
-        def maps(pid):
-            return open(f"/proc/{pid}/maps").read()
-
-        @check(category="site/x")
-        def only_the_worker_has_it(gpu: Gpu):
-            assert "libpocl" in maps(os.getpid())
-            pid = os.getpid()
-            for _ in ("template", "supervisor", "launcher"):
-                pid = open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[1]
-                assert "libpocl" not in maps(pid) and "libOpenCL" not in maps(pid)
-    """
-    assert hva.site(source, "--allow-cpu").with_status("pass") == {"only_the_worker_has_it"}

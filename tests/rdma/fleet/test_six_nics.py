@@ -34,6 +34,8 @@ def test_six_healthy_nics_pass_with_a_rank_each(forked):
     assert [node["topology"]["hca"] for node in run.report["nodes"]] == [f"rxe{nic}" for nic in range(6)]
     fleet = run.report["fleet"]
     assert (fleet["ports"], fleet["bad_parts"], fleet["exclude"]) == (6, [], "")
+    seen = run.report["exercised"]
+    assert (seen["ports"], 3 <= seen["port_pairs"] <= fleet["pairs"], seen["host_pairs"]) == (6, True, 0)
 
 
 @pytest.mark.parametrize(

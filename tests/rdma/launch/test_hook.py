@@ -20,3 +20,8 @@ def test_a_port_that_is_down_comes_first_in_the_line(forked):
     finally:
         shell("ip link set cable0 up; until rdma link show rxe0/1 | grep -q ACTIVE; do sleep 0.1; done")
     assert (run.code, run.stdout.startswith("rxe0 port-down: "), len(run.stdout) <= 81) == (1, True, True), run
+
+
+def test_nics_without_libibverbs_are_the_nodes_fault(hva):
+    run = hva(*HOOK, "--set", "probe_timeout_s=300", env={"HVA_VERBS_LIBRARY": "/absent.so"})
+    assert (run.code, run.stdout.startswith("verbs-library-missing: ")) == (1, True), run

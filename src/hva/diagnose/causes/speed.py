@@ -31,7 +31,8 @@ CAUSES = (
     Cause(
         "measurement-missing",
         "A figure that was to be judged was not measured",
-        symptoms="A floor or ceiling names no metric of the run, or --gate-perf has nothing to judge.",
+        symptoms="A floor or ceiling names no metric of the run, or a run that was to measure has no figure.",
         remedy="check the name against `hva --kind perf`, and run the checks that measure it on an idle device",
+        of_the_machine=False,
     ),
 )

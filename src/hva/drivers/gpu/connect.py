@@ -14,7 +14,7 @@ def connect(runtime: GpuRuntime, ordinal: int) -> Backend:
         raise ValueError(f"there is no GPU {ordinal}: the back end lists {len(runtime.devices)}")
     backend: Backend
     if runtime.backend == "opencl":
-        backend = opencl.open_backend(ordinal, runtime.cpu)
+        backend = opencl.open_backend(ordinal, runtime.cpu_platform if runtime.cpu else None)
     else:
         backend = Context(load(runtime.backend), ordinal)
     backend.table.effects = {**data_effects(), **backend.table.effects}

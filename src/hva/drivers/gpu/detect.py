@@ -12,7 +12,7 @@ from hva.drivers.gpu.opencl import pocl
 from hva.drivers.gpu.rocm import Rocm, find_rocm
 from hva.machine.masks import hides_all, masks_for
 from hva.machine.vendors import likely_api
-from hva.model.facts import GpuRuntime, RuntimeGpu
+from hva.model.facts import CpuPlatform, GpuRuntime, RuntimeGpu
 from hva.model.settings import Backend
 from hva.model.spec import Unmet
 from hva.model.topology import PciGpu, Topology
@@ -29,7 +29,6 @@ class _Attempt:
     failure: str = ""
     # The driver counts a GPU, whether or not it can be used.
     saw_gpu: bool = False
-    cpu: bool = False
     # The library can't be loaded, or is too old for hva, which says nothing of the devices.
     no_library: bool = False
 
@@ -45,7 +44,17 @@ def detect(backend: Backend | None, allow_cpu: bool, topology: Topology) -> GpuR
     if topology.gpus:
         # There is no second choice of back end: it would hide a broken stack.
         return _on_machine_with_gpus(backend or likely_api(topology), allow_cpu, topology)
-    return _on_machine_without_gpus(backend, allow_cpu)
+    return _on_machine_without_gpus(backend)
+
+
+def cpu_runtime(platform: CpuPlatform) -> GpuRuntime | None:
+    """Lists the platform's CPU devices; None if there is no such platform. Raises LibraryError and DriverError."""
+    if not opencl.has_platform(platform):
+        return None
+    if not (devices := opencl.list_devices(platform)):
+        raise LibraryError(pocl.cache_problem() or "an OpenCL platform lists no CPU device")
+    pocl.require_linker(platform)
+    return replace(_runtime(_Attempt("opencl", devices)), cpu=True, cpu_platform=platform, no_gpu=True)
 
 
 def _on_machine_with_gpus(backend: Backend, allow_cpu: bool, topology: Topology) -> GpuRuntime:
@@ -69,33 +78,26 @@ def _on_machine_with_gpus(backend: Backend, allow_cpu: bool, topology: Topology)
     return _runtime(attempt, attempt.broken("; ".join(clauses)))
 
 
-def _on_machine_without_gpus(backend: Backend | None, allow_cpu: bool) -> GpuRuntime:
+def _on_machine_without_gpus(backend: Backend | None) -> GpuRuntime:
     """The files may not be all there is: a sandbox can hide the PCI bus and still pass a GPU through."""
     candidates: tuple[Backend, ...] = (backend,) if backend else ("cuda", "hip", "opencl")
     for candidate in candidates:
         attempt = _try(candidate)
         if attempt.saw_gpu:
             return _runtime(attempt, None if attempt.devices else attempt.broken())
-    hint = ""
-    if attempt.backend == "opencl":
-        stand_in = _try_opencl(cpu=True)
-        # With --backend opencl, the other drivers have not been asked yet.
-        others = _NATIVE.values() if backend else ()
-        if stand_in.devices and not any(_try(other).saw_gpu for other in others):
-            if allow_cpu:
-                return _runtime(stand_in)
-            hint = "; --allow-cpu lets the OpenCL CPU device stand in"
-        elif allow_cpu:
-            hint = f"; no CPU can stand in, as {stand_in.failure or 'HIP or CUDA finds a GPU'}"
+    # With --backend opencl, the other drivers have not been asked yet.
+    no_gpu = backend is None or (backend == "opencl" and not any(_try(other).saw_gpu for other in _NATIVE.values()))
+    hint = "; --allow-cpu lets its CPU stand in" if no_gpu else ""
     if backend:
         reason = f"--backend {backend} doesn't work here: {attempt.failure}{hint}"
-        return _runtime(attempt, Unmet("broken", reason, for_us_alone=True))
-    return _with_rocm(GpuRuntime(problem=Unmet("hardware", f"this machine has no GPU{hint}")), find_rocm(load("hip")))
+        return replace(_runtime(attempt, Unmet("broken", reason, for_us_alone=True)), no_gpu=no_gpu)
+    runtime = GpuRuntime(problem=Unmet("hardware", f"this machine has no GPU{hint}"), no_gpu=True)
+    return _with_rocm(runtime, find_rocm(load("hip")))
 
 
 def _try(backend: Backend) -> _Attempt:
     if backend == "opencl":
-        return _try_opencl(cpu=False)
+        return _try_opencl()
     driver, count = load(backend), 0
     try:
         count = driver.count_devices()
@@ -105,19 +107,17 @@ def _try(backend: Backend) -> _Attempt:
     except LibraryError as error:
         return _Attempt(backend, failure=str(error), saw_gpu=count > 0, no_library=True)
     except DriverError as error:
-        failure = _too_old(driver) or str(error)
-    return _Attempt(backend, failure=failure, saw_gpu=count > 0, no_library=bool(_too_old(driver)))
+        failure = str(error)
+    too_old = _too_old(driver)
+    return _Attempt(backend, failure=too_old or failure, saw_gpu=count > 0, no_library=bool(too_old))
 
 
-def _try_opencl(cpu: bool) -> _Attempt:
+def _try_opencl() -> _Attempt:
     try:
-        devices = opencl.list_devices(cpu)
+        devices = opencl.list_devices(None)
     except (LibraryError, DriverError) as error:
         return _Attempt("opencl", failure=str(error), no_library=isinstance(error, LibraryError))
-    failure = "" if devices else f"OpenCL finds no {'CPU device' if cpu else 'GPU'}"
-    if failure and cpu and (cause := pocl.cache_problem()):
-        failure += f": {cause}"
-    return _Attempt("opencl", devices, failure, saw_gpu=bool(devices) and not cpu, cpu=cpu)
+    return _Attempt("opencl", devices, "" if devices else "OpenCL finds no GPU", saw_gpu=bool(devices))
 
 
 def _version(driver: Driver) -> tuple[int, int] | None:
@@ -135,7 +135,7 @@ def _too_old(driver: Driver) -> str:
 
 
 def _runtime(attempt: _Attempt, problem: Unmet | None = None) -> GpuRuntime:
-    runtime = GpuRuntime(backend=attempt.backend, devices=attempt.devices, problem=problem, cpu=attempt.cpu)
+    runtime = GpuRuntime(backend=attempt.backend, devices=attempt.devices, problem=problem)
     if attempt.backend == "opencl":
         return _with_rocm(runtime, find_rocm(None))
     driver = load(attempt.backend)

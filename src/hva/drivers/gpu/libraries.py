@@ -32,3 +32,9 @@ def _in_rocm(*names: str) -> list[str]:
     """The loader's own search comes first, as it does for the programs that this machine will run."""
     tree = Path(os.environ.get("ROCM_PATH") or DEFAULT_ROCM)
     return [*names, *(str(tree / "lib" / name) for name in names)]
+
+
+def unmask_stand_in(no_gpu: bool) -> None:
+    """Machines with no GPU often have a mask that hides all. It is not meant for the simulator that stands in."""
+    if no_gpu:
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)

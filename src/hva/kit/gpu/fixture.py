@@ -11,7 +11,6 @@ from hva.drivers.gpu.connect import connect
 from hva.drivers.gpu.hipcuda.context import Context
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.kernels import image
-from hva.drivers.gpu.opencl import pocl
 from hva.drivers.tap import spared
 from hva.kit.endings import remember
 from hva.kit.gpu.buffers import Buffer, Kind, Staging, address_of, copy_between, host_pages, with_guards
@@ -124,6 +123,7 @@ class Gpu(Fixture):
         super().__init__(trial)
         self.ordinal = trial.seat.placement.gpu if ordinal is None else ordinal
         self.backend, self.limits = _open(trial, self.ordinal)
+        trial.gpus.add(self.ordinal)
         self.api = self.backend.api
         self.runtime = trial.facts.runtime
         self.device = self.runtime.devices[self.ordinal]
@@ -257,8 +257,6 @@ class Gpu(Fixture):
     def image(self, unit: str = "basic") -> bytes:
         """The unit's code for this device."""
         with spared():
-            if self.runtime.cpu:
-                pocl.require_linker(self.ordinal)
             return image(unit, str(self.runtime.backend), self.device.arch or "")
 
     def kernel(self, name: str, unit: str = "basic") -> Kernel:

@@ -85,6 +85,7 @@ class Port:
         self.ops = self.opened.ops
         self.limits = self.query_device()
         self.attributes = self.query_port()
+        trial.ports.add(f"{device}:{number}")
 
     def __str__(self) -> str:
         return self.device if self.limits.phys_port_cnt == 1 else f"{self.device}:{self.number}"

@@ -45,7 +45,9 @@ def obstacle_to(trial: Trial, rail: Rail, gid_index: int) -> Unmet | None:
                 return lacks_hardware(f"{name} is neither InfiniBand nor RoCE")
         state = Port(trial, name, rail.port.number, gid_index).attributes.state
     except LibraryError as error:
-        return Unmet("broken", f"{name} is there, but libibverbs is not: {error}", for_us_alone=True)
+        return Unmet(
+            "broken", f"{name} is there, but libibverbs is not: {error}", for_us_alone=trial.facts.in_container
+        )
     except DriverError as error:
         if Root().access(node) == errno.EACCES:
             return _broken(f"no permission to open {node}, the node of {name}; its mode should be 0666")

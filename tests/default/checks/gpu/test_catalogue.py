@@ -1,18 +1,18 @@
-"""The GPU checks pass on a healthy device, on each back end that runs without a GPU."""
+"""The GPU checks pass on a healthy device, on each simulator. The opencl lane runs them on the CPU."""
 
 import pytest
 
 from hva.gaps.names import exercised_as, hip_twin, plain
 from support.compatibility import COLLECTIVES_CALL
-from support.gpu import BACKENDS, EVERY_LEVEL, GPU_CHECKS, SIMULATORS, on_each_backend
+from support.gpu import EVERY_LEVEL, GPU_CHECKS, SIMULATORS, on_each_backend
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return on_each_backend(tmp_path_factory, *EVERY_LEVEL)
+    return on_each_backend(tmp_path_factory, *EVERY_LEVEL, backends=SIMULATORS)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SIMULATORS)
 def test_a_healthy_device_passes(runs, backend):
     run = runs[backend]
     assert run.code == 0, run

@@ -217,9 +217,3 @@ def test_a_load_that_fails_late_ends_the_whole_burn_and_is_named():
 
     with pytest.raises(Mismatch, match=r"^memory, lap 50, after [\d.]+ s: a flipped bit$"):
         burn.side_by_side({"compute": lambda pattern: None, "memory": tiring}, 86400)
-
-
-def test_two_opencl_devices_are_compared(hva):
-    name = "gpus_of_a_model_give_the_same_bits"
-    run = hva("--allow-cpu", "--backend", "opencl", "--filter", name, env={"POCL_DEVICES": "pthread pthread"})
-    assert run.checks[name]["reason"].endswith("; 2 GPUs"), run

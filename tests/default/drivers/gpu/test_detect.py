@@ -23,11 +23,11 @@ def absent(symbol):
 
 @pytest.fixture
 def detect(monkeypatch):
-    """`working` names the stacks that find a device: `hip`, `cuda`, `opencl`, and `cpu` for OpenCL's."""
+    """`working` names the stacks that find a device: `hip`, `cuda`, `opencl`."""
 
     def run(gpus, working, backend=None, allow_cpu=False, environ=None):
         def devices(cpu):
-            return (RuntimeGpu(name="device"),) if ("cpu" if cpu else "opencl") in working else ()
+            return (RuntimeGpu(name="device"),) if "opencl" in working else ()
 
         monkeypatch.setattr(
             detection, "load", lambda api: load(f"sim-{api}") if api in working else Driver(api, absent)
@@ -35,6 +35,7 @@ def detect(monkeypatch):
         monkeypatch.setattr(detection.opencl, "list_devices", devices)
         runtime = detection.detect(backend, allow_cpu, Topology(gpus=tuple(gpus), environ=environ or {}))
         assert bool(runtime.devices) != bool(runtime.problem)
+        assert not (gpus and runtime.no_gpu)
         return runtime
 
     return run
@@ -52,19 +53,19 @@ def detect(monkeypatch):
     ],
 )
 def test_the_vendor_of_the_gpus_decides(detect, gpus, backend):
-    runtime = detect(gpus, {"hip", "cuda", "opencl", "cpu"}, allow_cpu=True)
-    assert (runtime.backend, runtime.cpu, runtime.problem) == (backend, False, None)
+    runtime = detect(gpus, {"hip", "cuda", "opencl"}, allow_cpu=True)
+    assert (runtime.backend, runtime.no_gpu, runtime.problem) == (backend, False, None)
 
 
 @pytest.mark.parametrize("api", ["hip", "cuda", "opencl"])
 def test_a_gpu_is_found_where_a_sandbox_hides_the_pci_bus(detect, api):
-    runtime = detect([], {api, "cpu"}, allow_cpu=True)
-    assert (runtime.backend, runtime.cpu) == (api, False)
+    runtime = detect([], {api}, allow_cpu=True)
+    assert (runtime.backend, runtime.no_gpu) == (api, False)
 
 
 @pytest.mark.parametrize("gpus", [[AMD], [NVIDIA], [UNBOUND], [INTEL, NVIDIA], [PASSED_THROUGH, NVIDIA]])
 def test_neither_opencl_nor_a_cpu_hides_a_broken_stack(detect, gpus):
-    problem = detect(gpus, {"opencl", "cpu"}, allow_cpu=True).problem
+    problem = detect(gpus, {"opencl"}, allow_cpu=True).problem
     assert problem.kind == "broken"
     assert gpus[-1].bdf in problem.reason
     assert "cannot load the library" in problem.reason
@@ -85,7 +86,7 @@ def test_a_gpu_without_a_kernel_driver_is_named(detect):
     ],
 )
 def test_gpus_that_are_kept_from_us_are_not_blamed_and_get_no_stand_in(detect, gpus, environ, cause):
-    problem = detect(gpus, {"cpu"}, allow_cpu=True, environ=environ).problem
+    problem = detect(gpus, set(), allow_cpu=True, environ=environ).problem
     assert problem.kind == "withheld"
     assert cause in problem.reason
 
@@ -99,23 +100,18 @@ def test_a_mask_that_asks_for_a_gpu_excuses_nothing(detect, environ):
 
 @pytest.mark.parametrize("gpus", [[], [AMD], [PASSED_THROUGH]])
 def test_a_named_back_end_that_does_not_work_is_broken(detect, gpus):
-    assert detect(gpus, {"cuda", "cpu"}, backend="hip", allow_cpu=True).problem.kind == "broken"
+    assert detect(gpus, {"cuda"}, backend="hip", allow_cpu=True).problem.kind == "broken"
 
 
 @pytest.mark.parametrize("backend", [None, "opencl"])
-def test_a_cpu_stands_in_when_allowed_on_a_machine_with_no_gpu(detect, backend):
-    runtime = detect([], {"cpu"}, backend=backend, allow_cpu=True)
-    assert (runtime.backend, runtime.cpu) == ("opencl", True)
+def test_something_may_stand_in_on_a_machine_with_no_gpu(detect, backend):
+    runtime = detect([], set(), backend=backend)
+    assert (runtime.no_gpu, "--allow-cpu" in runtime.problem.reason) == (True, True)
 
 
-def test_a_cpu_does_not_stand_in_for_a_gpu_that_only_another_driver_shows(detect):
-    assert detect([], {"cuda", "cpu"}, backend="opencl", allow_cpu=True).problem.kind == "broken"
-
-
-@pytest.mark.parametrize(("working", "suggested"), [({"cpu"}, True), (set(), False)])
-def test_a_machine_with_no_gpu_hears_of_allow_cpu_only_if_it_would_help(detect, working, suggested):
-    problem = detect([], working).problem
-    assert (problem.kind, "--allow-cpu" in problem.reason) == ("hardware", suggested)
+def test_nothing_stands_in_for_a_gpu_that_only_another_driver_shows(detect):
+    runtime = detect([], {"cuda"}, backend="opencl", allow_cpu=True)
+    assert (runtime.problem.kind, runtime.no_gpu) == ("broken", False)
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_a_device_without_svm_lacks_its_features_and_still_has_pinned_memory(ocl
 
 
 def test_a_simulator_that_claims_every_device_type_is_no_gpu(oclgrind):
-    assert opencl.run("print(list_devices(cpu=False))", env=oclgrind) == "()\n"
+    assert opencl.run("print(list_devices(None))", env=oclgrind) == "()\n"
 
 
 def test_two_platforms_that_offer_the_cpu_give_one_device(tmp_path):
@@ -101,7 +101,7 @@ def test_two_platforms_that_offer_the_cpu_give_one_device(tmp_path):
     script = """
         from hva.drivers.gpu.opencl.devices import find_devices
 
-        [device], platforms = find_devices(cpu=True), c_uint32()
+        [device], platforms = find_devices(CpuPlatform()), c_uint32()
         device.table.call("platforms", 0, None, platforms)
         print(platforms.value)
     """

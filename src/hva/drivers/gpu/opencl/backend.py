@@ -12,10 +12,10 @@ from hva.drivers.gpu.opencl.devices import Device, find_devices
 from hva.drivers.gpu.opencl.memory import Memory
 from hva.drivers.gpu.opencl.programs import Programs
 from hva.drivers.gpu.opencl.streams import Events, Stream
-from hva.model.facts import RuntimeGpu
+from hva.model.facts import CpuPlatform, RuntimeGpu
 
 
-def open_backend(ordinal: int, cpu: bool) -> Backend:
+def open_backend(ordinal: int, cpu: CpuPlatform | None) -> Backend:
     """Starts a context on one of the devices that `list_devices` gives."""
     devices = find_devices(cpu)
     if not 0 <= ordinal < len(devices):

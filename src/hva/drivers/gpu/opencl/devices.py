@@ -9,11 +9,12 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from hva.drivers.errors import LibraryError
 from hva.drivers.gpu.opencl import api
 from hva.drivers.gpu.opencl.calls import ask, ask_text
 from hva.drivers.library import Library
 from hva.drivers.table import Table
-from hva.model.facts import RuntimeGpu
+from hva.model.facts import CpuPlatform, RuntimeGpu
 
 _OVERRIDE = "HVA_OPENCL_LIBRARY"
 
@@ -55,25 +56,41 @@ class Device:
         return str(uuid.UUID(bytes=bytes(raw)))
 
 
-def list_devices(cpu: bool) -> tuple[RuntimeGpu, ...]:
-    """The GPUs, or else the CPU devices. Raises LibraryError and DriverError."""
+def list_devices(cpu: CpuPlatform | None) -> tuple[RuntimeGpu, ...]:
+    """Lists the GPUs, or else that platform's CPU devices. Raises LibraryError and DriverError."""
     return tuple(device.identity() for device in find_devices(cpu))
 
 
+def has_platform(cpu: CpuPlatform) -> bool:
+    """A loader that isn't there has none. Raises LibraryError and DriverError."""
+    if cpu.bundled and not _bundled_loaders():
+        return False
+    try:
+        return cpu.index < len(_handles(_loader(cpu.bundled), "platforms"))
+    except LibraryError:
+        if os.environ.get(_OVERRIDE):
+            raise
+        return False
+
+
 @cache
-def find_devices(cpu: bool) -> tuple[Device, ...]:
-    table = api.bind(_loader(cpu).address_of)
-    kind = api.CL_DEVICE_TYPE_CPU if cpu else api.CL_DEVICE_TYPE_GPU
+def find_devices(cpu: CpuPlatform | None) -> tuple[Device, ...]:
+    table = _loader(bool(cpu and cpu.bundled))
+    platforms = _handles(table, "platforms")
+    if cpu:
+        return tuple(_devices(table, platforms[cpu.index : cpu.index + 1], api.CL_DEVICE_TYPE_CPU))
     found: list[Device] = []
-    for platform in _handles(table, "platforms"):
-        devices = [Device(table, platform, handle) for handle in _handles(table, "devices", platform, kind)]
-        if cpu and devices:
-            return tuple(devices)  # Any other platform would offer the same CPU again.
+    for platform in platforms:
+        devices = _devices(table, [platform], api.CL_DEVICE_TYPE_GPU)
         # Two drivers may offer one GPU. And a simulator claims to be every kind of device, but is no GPU.
         known = {device.identity().bdf for device in found} - {None}
         real = [device for device in devices if not device.number(api.CL_DEVICE_TYPE) & api.CL_DEVICE_TYPE_CPU]
         found += [device for device in real if device.identity().bdf not in known]
     return tuple(found)
+
+
+def _devices(table: Table, platforms: list[int], kind: int) -> list[Device]:
+    return [Device(table, each, handle) for each in platforms for handle in _handles(table, "devices", each, kind)]
 
 
 def _handles(table: Table, op: str, *of: int) -> list[int]:
@@ -88,16 +105,16 @@ def _handles(table: Table, op: str, *of: int) -> list[int]:
     return list(handles)
 
 
-def _loader(cpu: bool) -> Library:
+@cache
+def _loader(bundled: bool) -> Table:
     """A GPU's driver is registered with the system's loader. Only pyopencl's also knows the `opencl` extra's PoCL."""
-    bundled = _bundled_loaders() if cpu and not os.environ.get(_OVERRIDE) else []
-    return Library([*bundled, "libOpenCL.so.1"], _OVERRIDE)
+    return api.bind(Library([*(_bundled_loaders() if bundled else ()), "libOpenCL.so.1"], _OVERRIDE).address_of)
 
 
 def _bundled_loaders() -> list[str]:
     """Finds the loader in pyopencl's wheel, and does for it what importing the package would."""
     package = find_spec("pyopencl")
-    if package is None or package.origin is None:
+    if package is None or package.origin is None or os.environ.get(_OVERRIDE):
         return []
     home = Path(package.origin).parent
     os.environ["PYOPENCL_HOME"] = str(home)

@@ -7,6 +7,7 @@ from pathlib import Path
 from hva.drivers.errors import LibraryError
 from hva.drivers.gpu.opencl import api
 from hva.drivers.gpu.opencl.devices import find_devices
+from hva.model.facts import CpuPlatform
 
 
 def cache_problem() -> str:
@@ -18,7 +19,7 @@ def cache_problem() -> str:
     return "" if writable else f"PoCL can't write its cache, {cache}; set POCL_CACHE_DIR"
 
 
-def require_linker(ordinal: int) -> None:
-    """Raises LibraryError if this CPU device could not run a kernel."""
-    if "pocl" in find_devices(True)[ordinal].text(api.CL_DEVICE_VERSION).lower() and not shutil.which("ld"):
+def require_linker(platform: CpuPlatform) -> None:
+    """Raises LibraryError if the platform could not run a kernel."""
+    if "pocl" in find_devices(platform)[0].text(api.CL_DEVICE_VERSION).lower() and not shutil.which("ld"):
         raise LibraryError("PoCL links kernels with `ld`, which is not on PATH; install binutils and libc6-dev")

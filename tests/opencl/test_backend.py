@@ -7,14 +7,14 @@ from support import opencl
 
 
 def test_the_cpu_devices_are_found_without_importing_pyopencl():
-    script = 'print(len(list_devices(cpu=True)), "pyopencl" in sys.modules)'
+    script = 'print(len(list_devices(working_platform())), "pyopencl" in sys.modules)'
     assert opencl.run(script, env={"POCL_DEVICES": "pthread pthread"}) == "2 False\n"
 
 
 def test_gpus_of_every_platform_are_listed_once_each(tmp_path):
     source, loader = Path(__file__).with_name("two_platforms.c"), tmp_path / "loader.so"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", loader], check=True)
-    script = "for gpu in list_devices(cpu=False): print(gpu.name, gpu.bdf, gpu.uuid, gpu.memory >> 30)"
+    script = "for gpu in list_devices(None): print(gpu.name, gpu.bdf, gpu.uuid, gpu.memory >> 30)"
     assert opencl.run(script, env={"HVA_OPENCL_LIBRARY": loader}).splitlines() == [
         f"Toy 0010:0{bus}:1f.0 0{bus}000000-0000-0000-0000-000000000000 64" for bus in (1, 2, 3)
     ]
@@ -79,17 +79,3 @@ def test_sizes_shrink_to_what_the_device_allocates_at_once(hva):
             assert gpu.sizes(1, 1 << 28, 1 << 30) == [1, gpu.size(1 << 28)] == [1, 1 << 27]
     """
     assert hva.site(source, "--allow-cpu", env={"POCL_MEMORY_LIMIT": 1}).with_status("pass") == {"large"}
-
-
-def test_a_cache_that_pocl_cannot_make_is_named(hva):
-    cache = hva.folder / hva.write("file", "") / "cache"
-    run = hva("--allow-cpu", "--filter", "Memset_Sync", env={"POCL_CACHE_DIR": cache})
-    assert run.code == 1
-    assert f"PoCL can't write its cache, {cache}; set POCL_CACHE_DIR" in run.lines[-1]
-
-
-def test_without_a_linker_kernels_are_not_covered(hva):
-    run = hva("--allow-cpu", "--filter", "HipMalloc_*", env={"PATH": hva.folder})
-    entry = run.checks["HipMalloc_Free_Integrity"]
-    assert (run.code, entry["status"]) == (1, "skip"), run
-    assert "`ld`" in entry["not_covered"]

@@ -1,0 +1,121 @@
+"""Holds a run against what was asked of it. What was not done is a finding; what the user left out, a gap."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from hva.diagnose.table import finding
+from hva.gate.plan import Plan, Step
+from hva.gate.policy import Policy, Row
+from hva.gate.selection import passes_filters, within_level
+from hva.model.environment import Environment
+from hva.model.errors import near_misses
+from hva.model.facts import HostFacts, Seat
+from hva.model.report import Entry, Gap
+from hva.model.result import Finding
+from hva.model.settings import Settings
+from hva.model.spec import CheckSpec
+
+# Looking for a near miss takes milliseconds, and a wrong policy file may have thousands of ids.
+_MOST_ROWS_NAMED = 20
+
+
+def missing_checks(
+    policy: Policy, catalogue: Sequence[CheckSpec], environments: Sequence[Environment], settings: Settings
+) -> tuple[list[Finding], list[str]]:
+    """Returns an error for each id that must pass and that no check has, and warnings of other MUST_PASS rows that
+    match none: globs, rows whose `when` is false here, and ids that a category filter may have left out.
+    """
+    ids = dict.fromkeys(spec.id for spec in catalogue)
+    idle = [row for row in policy.rows if row.check_class == "must_pass" and not _matches_any(row, ids)]
+    if settings.filter_id is not None:
+        idle = [row for row in idle if row.exact and fnmatchcase(row.pattern, settings.filter_id)]
+    every_category = not (settings.filter_category or "").strip("*")
+    in_force = every_category and settings.filter_class in (None, "must_pass")
+    demands = {row: None for row in idle if row.exact and in_force and _decides(row, policy, environments)}
+    findings = [
+        finding(
+            "check-missing",
+            f"{policy.path}:{row.line}",
+            f"{row.pattern} must pass, and no check has that id{near_misses(row.pattern, ids)}",
+        )
+        for row in list(demands)[:_MOST_ROWS_NAMED]
+    ]
+    others = [row for row in idle if row not in demands][:_MOST_ROWS_NAMED]
+    return findings, [f"{policy.path}:{row.line}: {row.pattern} matches no check" for row in others]
+
+
+def _matches_any(row: Row, ids: Mapping[str, None]) -> bool:
+    if row.exact:
+        return row.pattern in ids
+    prefix = row.prefix
+    return any(name.startswith(prefix) and fnmatchcase(name, row.pattern) for name in ids)
+
+
+def _decides(row: Row, policy: Policy, environments: Sequence[Environment]) -> bool:
+    rows = policy.rows_for(row.pattern)
+    return any(next((each for each in rows if each.holds(environment)), None) is row for environment in environments)
+
+
+def unburnt(plan: Plan, entries: Sequence[Entry], hosts: Mapping[int, str]) -> list[Finding]:
+    """Each device that a planned burn had to leave alone. `entries` go with the steps; `hosts` are by rank."""
+    burns = [(step, entry) for step, entry in zip(plan.steps, entries, strict=True) if step.spec.level == "burn"]
+    left = {part: why for step, entry in burns for part, why in _left_alone(step, entry, hosts)}
+    if burns and not left and not any(each.outcome in ("pass", "fail") for _, entry in burns for each in entry.results):
+        left["--level burn"] = burns[0][1].reason or "the policy leaves the burn out"
+    return [finding("not-burnt", part, f"not burnt: {why}") for part, why in left.items()]
+
+
+def _left_alone(step: Step, entry: Entry, hosts: Mapping[int, str]) -> Iterator[tuple[str, str]]:
+    for result in entry.results:
+        if result.outcome == "na":
+            yield "/".join(filter(None, (hosts[result.rank], result.device))), result.reason
+    for seat, decision in step.decisions.items():
+        if decision.unmet and decision.unmet.kind == "software" and not decision.unmet_fails:
+            yield hosts[seat.rank], decision.unmet.reason
+
+
+def unused_nics(plan: Plan, facts: Mapping[str, HostFacts], settings: Settings) -> list[Finding]:
+    """Each NIC that --hca names and that no check can use. A filter may ask only for what it lacks."""
+    steps = [step for step in plan.steps if "nic" in step.spec.parts and settings.sysroot is None]
+    decisions = [(seat, each) for step in steps for seat, each in step.decisions.items()]
+    tried = {(seat.host, seat.placement.hca) for seat, each in decisions if each.runs or each.unmet_fails}
+    unused: dict[Seat, str] = {}
+    for seat, decision in decisions:
+        named = seat.placement.hca_source == "user" and (seat.host, seat.placement.hca) not in tried
+        if named and decision.unmet and (decision.unmet.kind == "withheld" or not settings.filtered):
+            unused.setdefault(seat, decision.unmet.reason)
+    return [
+        finding("request-unmet", f"{facts[seat.host].name}/{seat.placement.hca}", f"no check can use it: {why}")
+        for seat, why in unused.items()
+    ]
+
+
+def gaps_of_flags(settings: Settings) -> list[Gap]:
+    """What is left out whatever the machine has."""
+    config, idle = settings.config, settings.hosts[len(settings.hosts_with_ranks) :]
+    bounds = (*(f"floors.{name}" for name in config.floors), *(f"ceilings.{name}" for name in config.ceilings))
+    gaps = [
+        Gap(
+            "hosts",
+            idle,
+            f"-n {settings.ranks} leaves no rank there; give -n {len(settings.hosts) * settings.ranks_per_host}",
+        ),
+        Gap("bounds", () if settings.measuring else bounds, "not applied, as nothing is measured; give --kind perf"),
+    ]
+    return [gap for gap in gaps if gap.names]
+
+
+def gaps_of_plan(plan: Plan, catalogue: Sequence[CheckSpec], policy: Policy | None, settings: Settings) -> list[Gap]:
+    above = tuple(
+        spec.id
+        for spec in catalogue
+        if policy and not within_level(spec, settings) and passes_filters(spec, settings)
+        if any(row.exact and row.check_class == "must_pass" for row in policy.rows_for(spec.id))
+    )
+    unburnt = settings.level == "burn" and not any(step.spec.level == "burn" for step in plan.steps)
+    gaps = [
+        Gap("pairs", plan.unpaired, "they need exactly two ranks; run hva -n 2 -hosts A,B"),
+        Gap("level", above, f"the policy names them, and --level {settings.level} leaves them out"),
+        Gap("burn", ("the burn",) * unburnt, "a filter leaves it out"),
+    ]
+    return [gap for gap in gaps if gap.names]

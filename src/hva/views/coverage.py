@@ -1,0 +1,91 @@
+"""Says what a run exercised, what it didn't cover, and what would cover that."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from hva.model.hosts import fold_hosts
+from hva.model.report import Entry, Gap, Report
+from hva.views.text import first_few
+
+_SUBJECTS = {"hip": "GPU", "cuda": "GPU", "opencl": "GPU", "verbs": "RDMA", "host": "host"}
+_EXPECTATIONS = "host_has_what_is_expected"
+# By the kind of need that is unmet. A check that has none could not observe what it needs.
+_ADVICE = {
+    "hardware": "they are for other hardware",
+    "software": "install what is missing",
+    "withheld": "give hva those devices",
+    None: "most need root, an idle GPU, or a device that this host lacks",
+}
+
+
+def not_covered(report: Report) -> dict[str, list[str]]:
+    """Returns the checks, hosts and settings that were left out, by reason."""
+    by_reason: dict[str, list[str]] = {}
+    for entry in report.tests:
+        if entry.not_covered:
+            by_reason.setdefault(entry.not_covered, []).append(entry.id)
+    return by_reason | {gap.reason: _names(gap) for gap in report.left_out}
+
+
+def not_covered_in_brief(report: Report) -> Iterator[str]:
+    """Gives a line for each thing that the operator could do about it."""
+    by_advice: dict[str, list[Entry]] = {}
+    for entry in report.tests:
+        if entry.not_covered:
+            by_advice.setdefault(_advice(entry, report), []).append(entry)
+    for advice, entries in by_advice.items():
+        reasons = Counter(entry.not_covered for entry in entries)
+        subjects = {_subject(entry) for entry in entries}
+        checks = " ".join(filter(None, (str(len(entries)), *(subjects if len(subjects) == 1 else ()), "checks")))
+        why = f"{'such as: ' * (len(reasons) > 1)}{reasons.most_common(1)[0][0]}"
+        yield f"{checks if entries[1:] else entries[0].id} ({why}); {advice}"
+    for gap in report.left_out:
+        count = gap.kind in ("pairs", "level") and len(gap.names) > 1
+        yield f"{f'{len(gap.names)} checks' if count else first_few(_names(gap))}: {gap.reason}"
+    if waived := sum(entry.status in ("na", "skip") and not entry.not_covered for entry in report.tests):
+        yield f"{waived} check(s) that the policy leaves out"
+
+
+def unheeded(report: Report) -> list[str]:
+    """Returns what was named and then not used, which even a quiet run says."""
+    gaps = (gap for gap in report.left_out if gap.kind in ("hosts", "bounds"))
+    return [f"not covered: {first_few(_names(gap))}: {gap.reason}" for gap in gaps]
+
+
+def exercised_line(report: Report) -> str | None:
+    if (seen := report.exercised) is None:
+        return None
+    gpus = _count(seen.gpus, "simulated GPU" if report.simulated else "GPU")
+    if report.cpu_stand_in and seen.gpus:
+        gpus = f"no GPU ({_count(seen.gpus, 'CPU device')} instead)"
+    pairs = f" in {_count(seen.port_pairs, 'pair')}" if seen.port_pairs else ""
+    return f"{gpus}, {_count(seen.ports, 'RDMA port')}{pairs}, {_count(seen.host_pairs, 'host pair')}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'s' * (number > 1)}"
+
+
+def _names(gap: Gap) -> list[str]:
+    return [fold_hosts(gap.names)] if gap.kind == "hosts" else list(gap.names)
+
+
+def _subject(entry: Entry) -> str:
+    return _SUBJECTS.get(entry.category.partition("/")[0], "")
+
+
+def _advice(entry: Entry, report: Report) -> str:
+    if entry.id == _EXPECTATIONS:
+        return "give --expect gpus=N,nics=N"
+    if report.sysroot and entry.unmet == "withheld":
+        return "run hva on that machine"
+    gpus = not report.simulated and any(node.environment.gpu_devices for node in report.nodes)
+    nics = any(node.environment.rdma_devices for node in report.nodes)
+    lacking = {
+        "GPU": not gpus and "a GPU",
+        "RDMA": not nics and "an RDMA NIC",
+        "host": not (gpus or nics) and "a GPU or an RDMA NIC",
+    }
+    if entry.unmet in ("hardware", None) and (device := lacking.get(_subject(entry))):
+        return f"run hva on a node that has {device}"
+    return _ADVICE.get(entry.unmet, _ADVICE[None])
