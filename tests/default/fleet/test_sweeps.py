@@ -33,6 +33,7 @@ SCENARIOS = {
         "diagnose=false",
     ),
     "slow": ({f"{C}/mlx5_0": "slow to receive", "unrouted": ""}, 4, "--kind", "perf", "--gate-perf", "--cross-rail"),
+    "one rail": ({}, 2, "--hca", "mlx5_1", "--cross-rail"),
     "named": ({f"{B}/mlx5_1": "absent"}, 2, "--hca", "mlx5_1"),
 }
 
@@ -136,3 +137,9 @@ def test_compare_and_policy_draft_read_a_fleets_report(runs, capfd):
     assert "28.39.1002" in capfd.readouterr().out
     assert policy.main(["draft", paths[0]]) == 0
     assert f"{GPU_MEMORY_CHECK},MUST_PASS" in capfd.readouterr().out
+
+
+def test_cross_rail_fails_where_no_two_rails_can_meet_and_excludes_no_host(runs):
+    run = runs["one rail"]
+    assert (run.code, errors_of(run)) == (1, {("routes between rails", "request-unmet")}), run
+    assert (run.report["fleet"]["exclude"], run.report["fleet"]["bad_parts"]) == ("", [])

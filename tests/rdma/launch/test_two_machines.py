@@ -35,6 +35,7 @@ def test_verified_data_crosses_the_cable(hva):
     nodes = [(node["host"], node["environment"]["rdma_devices"][0]["node_guid"]) for node in run.report["nodes"]]
     assert [host for host, _ in nodes] == ["rdma-vm", "rdma-peer"]
     assert nodes[0][1] != nodes[1][1]
+    assert run.lines[-3] == "exercised: no GPU, 2 RDMA ports in 1 pair, 1 host pair"
     received = shell("ssh rdma-peer cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts")
     assert int(received) > 0
 
