@@ -61,7 +61,7 @@ def _load_file(file: SiteFile, module_name: str) -> None:
 def _blame(error: BaseException, path_part: str, fallback: str) -> UsageError:
     """Names the last line of the site's own code that the error passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if path_part in frame.filename]
-    if isinstance(error, SyntaxError):
+    if isinstance(error, SyntaxError) and error.filename:
         return UsageError(f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}")
     place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else fallback
     return UsageError(f"{place}: {type(error).__name__}: {error}")

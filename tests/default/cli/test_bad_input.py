@@ -66,6 +66,7 @@ def test_a_bad_policy(hva):
     ("source", "message"),
     [
         (IMPORT + "def broken(:\n", "site.py:2: SyntaxError"),
+        (IMPORT + "\0", "null bytes"),
         (IMPORT + "import no_such_module\n", "site.py:2: ModuleNotFoundError"),
         (IMPORT + "raise SystemExit(0)\n", "site.py:2: SystemExit"),
         ("import os\nos._exit(0)\n", "site.py: ended the process"),
