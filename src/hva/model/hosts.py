@@ -36,8 +36,8 @@ def fold_hosts(hosts: Iterable[str]) -> str:
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
     names = dict.fromkeys(hosts)
-    # A report may hold any text as a host's name, and NodeSet would read some of it as operators.
-    odd = [name for name in names if not _NAME.fullmatch(name)]
+    # A report may hold any text as a host's name, and NodeSet would read some of it as operators or refuse it.
+    odd = [name for name in names if not _NAME.fullmatch(name) or re.search("[0-9]{19}", name)]
     folded = str(NodeSet.fromlist(names.keys() - odd, resolver=RESOLVER_NOGROUP))
     return ",".join(filter(None, (folded, *odd)))
 

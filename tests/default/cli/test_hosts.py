@@ -151,3 +151,7 @@ def test_a_workers_mistake_is_a_usage_error(tmp_path, flags, message):
     secret_file(tmp_path, name="public").chmod(0o644)
     with pytest.raises(UsageError, match=message):
         worker.main(["--worker", *flags.split()])
+
+
+def test_a_name_with_a_longer_number_than_a_range_takes_is_folded_as_it_is():
+    assert fold_hosts(["n" + "9" * 110, "n1", "n2"]) == "n[1-2],n" + "9" * 110
