@@ -15,6 +15,8 @@ _NO_MEMORY = (
     "OUT_OF_(HOST_)?MEMORY|OutOfMemory|OUT_OF_RESOURCES|ALLOCATION_FAILURE|MemoryError|Cannot allocate memory|"
     "bad_alloc|[Oo]ut of memory|failed to map segment|can't start new thread"
 )
+# Python gives a refused fork as EAGAIN with no path after it.
+_NO_PROCESS = "(?m)^BlockingIOError: .* unavailable$|can't start new thread|pthread_create"
 
 
 class _Limit(NamedTuple):
@@ -35,7 +37,7 @@ _LIMITS = (
     _Limit("-v", "{} MiB of address space", _NO_MEMORY, 1024 * GiB, MiB),
     _Limit("-d", "{} MiB of data", _NO_MEMORY, 64 * GiB, MiB),
     _Limit("-f", "files of {} MiB", "File too large|EFBIG|SIGXFSZ", float("inf"), MiB),
-    _Limit("-u", "{} processes and threads", "Resource temporarily unavailable|can't start new thread", 4096),
+    _Limit("-u", "{} processes and threads", _NO_PROCESS, 4096),
 )
 
 

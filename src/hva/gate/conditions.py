@@ -80,6 +80,13 @@ def version_of(subject: str, environment: Environment) -> str | None:
     return version if version and "0" <= version[0] <= "9" else None
 
 
+def facts_for_when(environment: Environment) -> tuple[object, ...]:
+    """All that a term can ask about. Ranks that agree on it get the same rows."""
+    versions = (version_of(subject, environment) for subject in ("rocm", "cuda", "driver", "fw", "gpu"))
+    there = environment.gpu_vendor, bool(environment.rocm_path), bool(environment.rdma_devices)
+    return *versions, *there, *environment.symbols.items()
+
+
 def compare_versions(one: str, other: str) -> int:
     """Below, at or above 0. Each part counts by its leading digits, and a missing one is 0: 7.12 is above 7.2."""
     pairs = zip_longest(_numbers(one), _numbers(other), fillvalue=0)

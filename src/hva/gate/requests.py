@@ -1,9 +1,11 @@
 """Holds a run against what was asked of it. What was not done is a finding; what the user left out, a gap."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from hva.diagnose.table import finding
+from hva.gate.conditions import facts_for_when
 from hva.gate.plan import Plan, Step
 from hva.gate.policy import Policy, Row
 from hva.gate.selection import passes_filters, within_level
@@ -16,32 +18,44 @@ from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 
 # Looking for a near miss takes milliseconds, and a wrong policy file may have thousands of ids.
-_MOST_ROWS_NAMED = 20
+_MOST_ROWS_NAMED, _MOST_IDS_MATCHED = 20, 1000
+# How alike two ids are that differ by a slip of the finger.
+_TYPO = 0.9
 
 
 def missing_checks(
     policy: Policy, catalogue: Sequence[CheckSpec], environments: Sequence[Environment], settings: Settings
-) -> tuple[list[Finding], list[str]]:
-    """Returns an error for each id that must pass and that no check has, and warnings of other MUST_PASS rows that
-    match none: globs, rows whose `when` is false here, and ids that a category filter may have left out.
+) -> tuple[list[Finding], list[Gap]]:
+    """Returns an error for each id that must pass and that no check has, and a gap of the other MUST_PASS rows that
+    match none: globs, rows whose `when` is false here, and ids that a filter may have left out.
     """
     ids = dict.fromkeys(spec.id for spec in catalogue)
-    idle = [row for row in policy.rows if row.check_class == "must_pass" and not _matches_any(row, ids)]
+    idle = {row.pattern: row for row in policy.rows if row.check_class == "must_pass" and not _matches_any(row, ids)}
     if settings.filter_id is not None:
-        idle = [row for row in idle if row.exact and fnmatchcase(row.pattern, settings.filter_id)]
-    every_category = not (settings.filter_category or "").strip("*")
-    in_force = every_category and settings.filter_class in (None, "must_pass")
-    demands = {row: None for row in idle if row.exact and in_force and _decides(row, policy, environments)}
-    findings = [
-        finding(
-            "check-missing",
-            f"{policy.path}:{row.line}",
-            f"{row.pattern} must pass, and no check has that id{near_misses(row.pattern, ids)}",
-        )
-        for row in list(demands)[:_MOST_ROWS_NAMED]
-    ]
-    others = [row for row in idle if row not in demands][:_MOST_ROWS_NAMED]
-    return findings, [f"{policy.path}:{row.line}: {row.pattern} matches no check" for row in others]
+        idle = {name: row for name, row in idle.items() if row.exact and fnmatchcase(name, settings.filter_id)}
+    unlike = {facts_for_when(each): each for each in environments}.values()
+    findings: list[Finding] = []
+    for number, name in enumerate([name for name, row in idle.items() if row.exact]):
+        deciding = (next((row for row in policy.rows_for(name) if row.holds(each)), None) for each in unlike)
+        row = next((row for row in deciding if row and row.check_class == "must_pass"), None)
+        likely = catalogue if number < _MOST_IDS_MATCHED else ()
+        if row and len(findings) < _MOST_ROWS_NAMED and _is_within_filters(name, likely, settings):
+            summary = f"{name} must pass, and no check has that id{near_misses(name, ids)}"
+            findings.append(finding("check-missing", f"{policy.path}:{row.line}", summary))
+            del idle[name]
+    return findings, [
+        Gap("rows", tuple(idle), "the policy's row matches no check; give --checks, or correct it")
+    ] * bool(idle)
+
+
+def _is_within_filters(name: str, catalogue: Sequence[CheckSpec], settings: Settings) -> bool:
+    """A check that isn't there has no category. A mistyped id is taken to have that of the check that was meant."""
+    if settings.filter_class not in (None, "must_pass"):
+        return False
+    if not (settings.filter_category or "").strip("*"):
+        return True
+    chosen = [spec.id for spec in catalogue if passes_filters(spec, settings)]
+    return bool(get_close_matches(name[:200], chosen, n=1, cutoff=_TYPO))
 
 
 def _matches_any(row: Row, ids: Mapping[str, None]) -> bool:
@@ -49,11 +63,6 @@ def _matches_any(row: Row, ids: Mapping[str, None]) -> bool:
         return row.pattern in ids
     prefix = row.prefix
     return any(name.startswith(prefix) and fnmatchcase(name, row.pattern) for name in ids)
-
-
-def _decides(row: Row, policy: Policy, environments: Sequence[Environment]) -> bool:
-    rows = policy.rows_for(row.pattern)
-    return any(next((each for each in rows if each.holds(environment)), None) is row for environment in environments)
 
 
 def unburnt(plan: Plan, entries: Sequence[Entry], hosts: Mapping[int, str]) -> list[Finding]:
@@ -112,10 +121,23 @@ def gaps_of_plan(plan: Plan, catalogue: Sequence[CheckSpec], policy: Policy | No
         if policy and not within_level(spec, settings) and passes_filters(spec, settings)
         if any(row.exact and row.check_class == "must_pass" for row in policy.rows_for(spec.id))
     )
+    site = tuple(
+        spec.id
+        for spec in catalogue
+        if spec.of_the_site
+        and spec.level == "standard"
+        and not within_level(spec, settings)
+        and passes_filters(spec, settings)
+    )
     unburnt = settings.level == "burn" and not any(step.spec.level == "burn" for step in plan.steps)
     gaps = [
         Gap("pairs", plan.unpaired, "they need exactly two ranks; run hva -n 2 -hosts A,B"),
-        Gap("level", above, f"the policy names them, and --level {settings.level} leaves them out"),
+        Gap("site", site, 'the quick level runs only the checks that declare level="quick"'),
+        Gap(
+            "level",
+            tuple(name for name in above if name not in site),
+            f"the policy names them, and --level {settings.level} leaves them out",
+        ),
         Gap("burn", ("the burn",) * unburnt, "a filter leaves it out"),
     ]
     return [gap for gap in gaps if gap.names]

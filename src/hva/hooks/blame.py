@@ -15,6 +15,7 @@ from hva.model.facts import HostFacts
 from hva.model.messages import DetectGpus, Job, JudgeNeed, ReadOccupancy, RunCheck, RunExperiment, TryCpu
 from hva.model.report import Report
 from hva.model.result import Finding, Result
+from hva.views.coverage import unheeded
 
 # Their code adds nothing to their summary.
 _VAGUE_CAUSES = (UNKNOWN, "need-broken")
@@ -55,6 +56,7 @@ def answer_from(
         return Answer("unknown", doubt, passed=passed, gpus=gpus, nics=nics)
     where = " on simulated GPUs" if report.simulated else " on a CPU" if report.cpu_stand_in else ""
     left = f"; left alone: {next(iter(spared.values()))}" if spared else ""
+    left += "".join(f"; {line}" for line in unheeded(report))
     return Answer("healthy", f"{len(passes)} check(s) passed{where}{left}", passed=passed, gpus=gpus, nics=nics)
 
 

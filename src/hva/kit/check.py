@@ -9,6 +9,7 @@ from typing import Any, TypeVar, get_args
 from hva.kit.faults import Fault
 from hva.kit.injection import Injected, inject
 from hva.kit.needs import Need, names_in_order
+from hva.kit.origin import file_of, is_hvas
 from hva.model.spec import CheckSpec, KnownBug, Level, Scope
 
 Body = TypeVar("Body", bound=Callable[..., None])
@@ -58,6 +59,7 @@ def check(
             id=name,
             category=category,
             purpose=inspect.getdoc(function) or "",
+            of_the_site=not is_hvas(file_of(function)),
             ranks=max((fixture.ranks for fixture in body.fixtures), default=1),
             scope=scope,
             level=level,

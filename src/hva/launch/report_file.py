@@ -10,7 +10,7 @@ from hva.launch.draft import Draft
 from hva.model.errors import LoadError, OutputError, UsageError
 from hva.model.report import Report
 from hva.model.settings import Settings
-from hva.model.storage import is_stream, write_atomically
+from hva.model.storage import descriptor_of, is_stream, write_atomically
 
 UNFINISHED = "the run did not finish"
 
@@ -25,9 +25,9 @@ class Destination(NamedTuple):
 
     @property
     def files(self) -> list[Path]:
-        """Those that are there. Pipes and devices keep nothing."""
-        paths = (self.report, self.prometheus, *self.views)
-        return [Path(path) for path in paths if path is not None and os.path.isfile(path)]  # noqa: PTH113 - never raises
+        """Those that are there. Pipes and devices keep nothing, and /dev/stdout may be a job's whole log."""
+        paths = (path for path in (self.report, self.prometheus, *self.views) if path and descriptor_of(path) is None)
+        return [Path(path) for path in paths if os.path.isfile(path)]  # noqa: PTH113 - never raises
 
     def withdraw_verdict(self) -> None:
         """Leaves no earlier PASS for a run that is killed. Prometheus's other series must not vanish meanwhile."""
@@ -41,7 +41,7 @@ class Destination(NamedTuple):
 
                     write_atomically(str(file), without_a_pass(file.read_bytes()), "prometheus output")
                     continue
-            with suppress(OSError):  # A link must still lead somewhere afterwards, and /dev/stdout is one.
+            with suppress(OSError):  # A link must still lead somewhere afterwards.
                 os.truncate(file, 0) if file.is_symlink() else _void(file)
 
     @contextmanager
@@ -60,6 +60,7 @@ class Destination(NamedTuple):
                     write_atomically(str(file), data, "earlier output")
                     file.chmod(status.st_mode)
                     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+                    os.chown(file, status.st_uid, status.st_gid)
             raise
 
 

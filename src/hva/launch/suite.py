@@ -115,9 +115,9 @@ def plan_run(session: Session, draft: Draft, selected: Sequence[CheckSpec], make
     draft.policy = policy = draft.policy or platform_policy(platform, settings)
     if policy:
         look_up_symbols(session, survey, policy.symbols)
-        missing, warnings = missing_checks(policy, draft.catalogue, list(survey.environments().values()), settings)
+        missing, gaps = missing_checks(policy, draft.catalogue, list(survey.environments().values()), settings)
         survey.findings += missing
-        draft.warnings += warnings
+        draft.gaps += gaps
     elif not settings.no_policy:
         files = " or ".join(f"{key}.csv" for key in platform_keys(platform)) or "this platform"
         draft.warnings.append(f"no policy for {files}: in discovery mode every check that applies must pass")

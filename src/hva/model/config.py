@@ -14,7 +14,9 @@ from hva.model.storage import decode_text, read_input
 
 # tomllib's time and memory grow with the square of a key's parts.
 _MOST_KEY_PARTS = 32
-_LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{_MOST_KEY_PARTS}}}""")
+_TEXT = r""""(?:[^"\\\n]|\\.|\\(?!.))*(?:"|(?![^\n]))|'[^'\n]*(?:'|(?![^\n]))"""
+# Dots in a comment or in text are passed over.
+_LONG_KEY = re.compile(rf"#.*|{_TEXT}|((?:\.[ \t]*(?:[\w-]+|{_TEXT})[ \t]*){{{_MOST_KEY_PARTS}}})")
 _LONGEST_NAME = 300
 
 
@@ -42,7 +44,7 @@ def _read_file(path: str) -> dict[str, Any]:
         import tomli as tomllib
 
     text = decode_text(read_input(path, "config file"), path)
-    if long_key := _LONG_KEY.search(text):
+    if long_key := next((match for match in _LONG_KEY.finditer(text) if match[1]), None):
         raise UsageError(f"{path}:{_line_at(long_key.start(), text)}: a key may have at most {_MOST_KEY_PARTS} parts")
     try:
         settings = list(_flattened(tomllib.loads(text)))

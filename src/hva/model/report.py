@@ -91,8 +91,8 @@ class PolicyInForce(Struct, frozen=True):
 class Gap(Struct, frozen=True):
     """What a run left out that has no entry in `tests[]`."""
 
-    kind: Literal["hosts", "pairs", "level", "burn", "bounds"]
-    # Hosts, checks or settings.
+    kind: Literal["hosts", "pairs", "level", "site", "rows", "burn", "bounds"]
+    # Hosts, checks, a policy's rows or settings.
     names: tuple[str, ...]
     # Why, and what would cover them.
     reason: str

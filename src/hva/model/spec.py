@@ -46,6 +46,8 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
     id: str
     category: str
     purpose: str = ""
+    # It comes from a checks file or an entry point.
+    of_the_site: bool = False
     ranks: int = 1
     scope: Scope = "rank"
     level: Level = "standard"

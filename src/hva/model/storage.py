@@ -57,6 +57,12 @@ def is_stream(path: str) -> bool:
         return False
 
 
+def descriptor_of(path: str) -> int | None:
+    """The descriptor of ours that a path such as /dev/stdout names."""
+    named = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}.get(path, path)
+    return int(ours[1]) if (ours := re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", named)) else None
+
+
 def write_atomically(path: str, data: bytes, what: str) -> None:
     """The file holds all of `data` or stays as it was. Raises OutputError."""
     try:
@@ -70,9 +76,8 @@ def write_atomically(path: str, data: bytes, what: str) -> None:
 
 def _write_stream(path: str, data: bytes) -> None:
     """A descriptor of ours is used as it is: a socket, or another user's pipe, can't be opened again."""
-    named = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}.get(path, path)
-    ours = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", named)
-    with open(int(ours[1]) if ours else path, "wb", closefd=not ours) as stream:
+    ours = descriptor_of(path)
+    with open(path if ours is None else ours, "wb", closefd=ours is None) as stream:
         stream.write(data)
 
 

@@ -86,6 +86,8 @@ def own_limits() -> dict[str, int]:
         "-t": resource.RLIMIT_CPU,
     }
     limits = {flag: resource.getrlimit(kind)[0] for flag, kind in kinds.items()}
+    if os.getuid() == 0:  # The kernel doesn't hold root to it.
+        del limits["-u"]
     return {flag: limit for flag, limit in limits.items() if limit != resource.RLIM_INFINITY}
 
 

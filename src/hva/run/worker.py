@@ -70,7 +70,7 @@ def serve(settings: Settings, load_error: str, channel: int, slate: int) -> None
     TAP.slate = Slate(slate)
     TAP.slate.write(b"")
     os.close(slate)
-    descriptor = fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, RESULT_DESCRIPTOR)
+    descriptor = fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, min(RESULT_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") - 1))
     os.close(channel)
     _Worker(settings, load_error, descriptor).serve()
 

@@ -1,5 +1,8 @@
 """What was asked for was done, or the run doesn't pass."""
 
+import resource
+from functools import partial
+
 import pytest
 
 from hva.gate.plan import make_plan
@@ -42,7 +45,15 @@ def errors(run):
 
 @pytest.mark.parametrize(
     "flags",
-    ["", "--level quick", "--filter Mem*", "--filter-category *", "--filter-class must_pass", "--allow-known-failures"],
+    [
+        "",
+        "--level quick",
+        "--filter Mem*",
+        "--filter-category *",
+        "--filter-category gpu/*",
+        "--filter-class must_pass",
+        "--allow-known-failures",
+    ],
 )
 def test_a_must_pass_row_for_an_id_that_no_check_has_fails(hva, flags):
     run = under(hva, "Memcpy_H2D_Async,MUST_PASS\nMemset_Snyc,MUST_PASS,applies\n", *flags.split())
@@ -60,9 +71,9 @@ def test_a_must_pass_row_for_an_id_that_no_check_has_fails(hva, flags):
         ("ours,SKIP", "", False),
     ],
 )
-def test_a_row_that_demands_nothing_of_this_run_at_most_warns(hva, row, flags, warned):
+def test_a_row_that_demands_nothing_of_this_run_is_at_most_not_covered(hva, row, flags, warned):
     run = under(hva, ONE + row, *flags.split())
-    assert (run.code, any("p.csv:2: " in each for each in run.report["warnings"])) == (0, warned), run
+    assert (run.code, "the policy's row matches no check" in run.stdout) == (0, warned), run
 
 
 def test_a_wrong_policy_takes_no_host_out(hva):
@@ -199,3 +210,15 @@ def test_a_perf_run_fails_if_busy_gpus_leave_it_no_figure_or_a_floor_unjudged(hv
 def test_a_perf_run_whose_policy_leaves_nothing_to_measure_fails(hva):
     run = under(hva, "Device_Query_Basics,MUST_PASS", "--kind", "perf")
     assert (run.code, errors(run)) == (1, [("measurement-missing", "--kind perf")]), run
+
+
+def test_a_site_check_that_the_quick_level_leaves_out_is_named_by_a_quiet_run_and_by_a_hook(hva):
+    flags = "--backend", "sim-cuda", "--checks", hva.write("site.py", BUSY.format(gpus=()))
+    assert "not covered: unused: " in hva(*flags, "--level", "quick", "--quiet").stderr
+    assert "; not covered: unused: " in hva("hook", "nhc", "--timeout", "10m", *flags).stdout
+
+
+def test_rows_for_an_absent_check_are_decided_in_linear_time(hva):
+    rows = "".join(f"typo,MUST_PASS,cuda>=99.{number}\n" for number in range(20_000))
+    limit = partial(resource.setrlimit, resource.RLIMIT_CPU, (20, 20))
+    assert hva(*SIM, "--policy", hva.write("p.csv", ONE + rows), preexec_fn=limit).code == 0

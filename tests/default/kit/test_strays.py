@@ -5,8 +5,9 @@ import pytest
 from support.cli import Hva
 
 SITE = """
-    import asyncio, http.server, sys, threading
-    from concurrent.futures import ThreadPoolExecutor
+    import asyncio, http.server, subprocess, sys, threading
+    from concurrent.futures import Future, ThreadPoolExecutor
+    from multiprocessing.pool import ThreadPool
     from functools import partial
     from hva import check
     from hva.kit.outcomes import NotCovered
@@ -70,6 +71,54 @@ SITE = """
     def unawaited_kept():
         KEPT.append(broken_later())
 
+    @case()
+    def fail_daemon_of_another_module(trial: Trial):
+        helper = {}
+        exec(compile("def run(go): go()", "helper.py", "exec"), helper)
+        threading.Thread(target=helper["run"], args=[late(trial, broken)], daemon=True).start()
+
+    @case()
+    def fail_daemon_of_a_library():
+        threading.Thread(target=subprocess.check_call, args=[["sh", "-c", "exit 1", "broken"]], daemon=True).start()
+
+    @case()
+    def fail_task_that_is_kept():
+        async def main():
+            KEPT.append(asyncio.ensure_future(broken_later()))
+            await asyncio.sleep(0)
+        asyncio.run(main())
+
+    @case()
+    def fail_in_multiprocessings_pool():
+        pool = ThreadPool(1)
+        pool.apply_async(broken)
+        pool.close(), pool.join()
+
+    async def verify():
+        await asyncio.Event().wait()
+
+    async def start_verifying():
+        KEPT.append(asyncio.ensure_future(verify()))
+        await asyncio.sleep(0)
+
+    @case()
+    def dropped_at_the_loops_end():
+        asyncio.run(start_verifying())
+
+    @case()
+    def dropped_on_a_loop_that_stays():
+        asyncio.new_event_loop().run_until_complete(start_verifying())
+
+    @case()
+    def pass_with_a_task_that_it_cancels_and_a_future_of_its_own():
+        async def main():
+            await start_verifying()
+            KEPT.pop().cancel()
+        asyncio.run(main())
+        KEPT.append(Future())
+        with ThreadPool(1) as pool:
+            assert pool.map(abs, [-1]) == [1]
+
     @case(timeout_s=5)
     def endless():
         threading.Thread(target=threading.Event().wait, name="forever").start()
@@ -108,11 +157,12 @@ def checks(tmp_path_factory):
 @pytest.mark.parametrize(
     ("prefix", "count", "status", "reason"),
     [
-        ("fail_", 7, "fail", "broken"),
+        ("dropped_", 2, "fail", "'verify' was never awaited"),
+        ("fail_", 11, "fail", "broken"),
         ("unawaited_", 2, "fail", "'broken_later' was never awaited"),
         ("endless", 1, "fail", "its thread forever still runs"),
         ("na_", 1, "na", "it needs root"),
-        ("pass_", 4, "pass", ""),
+        ("pass_", 5, "pass", ""),
     ],
 )
 def test_the_result_is_that_of_all_its_work(checks, prefix, count, status, reason):

@@ -247,3 +247,10 @@ def test_a_local_supervisor_that_freezes_is_given_up_with_all_its_processes(hva)
     run = hva.finish(process)
     assert (run.code, run.with_status("pass"), "its supervisor is frozen" in run.stderr) == (4, {"finished"}, True), run
     assert all(ends_within(pid, 60) for pid in pids)
+
+
+def test_a_refused_command_leaves_the_log_alone_that_dev_stdout_stands_for(hva):
+    log = hva.folder / hva.write("log", "earlier\n")
+    with log.open("a") as stream:
+        hva("--filter", "absent", "--junit", "/dev/stdout", stdout=stream, stderr=stream)
+    assert log.read_text().startswith("earlier\nhva: --filter 'absent' matches no check")

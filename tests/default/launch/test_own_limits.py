@@ -46,11 +46,16 @@ def test_too_few_open_files_for_its_ranks_is_exit_4_in_one_line(hva):
         ({}, "cuInit(0) failed with CUDA_ERROR_OUT_OF_MEMORY"),
         ({"-v": 1 << 50}, "cuMemAlloc_v2 failed with CUDA_ERROR_OUT_OF_MEMORY"),
         ({"-v": GiB}, "ibv_reg_mr failed with ENOMEM"),
+        ({"-u": 4096}, "BlockingIOError: [Errno 11] Resource temporarily unavailable: '/dev/infiniband/uverbs0'"),
         ({"-v": GiB, "-n": 64}, "3 bytes differ"),
     ],
 )
 def test_a_limit_excuses_only_what_it_can_cause(limits, text):
     assert limit_reached(limits, text) is None
+
+
+def test_a_few_dozen_open_files_are_enough_for_one_rank(hva):
+    assert hva("--filter", "syn_pass", preexec_fn=under(resource.RLIMIT_NOFILE, 40)).code == 0
 
 
 def assert_slow_start(run):

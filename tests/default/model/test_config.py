@@ -66,3 +66,8 @@ def test_the_manual_names_every_setting():
 def test_sizes_are_read_and_written_in_powers_of_1024():
     assert [parse_size(text) for text in ("7", "7B", "4k", "1.5 MiB", "2GB")] == [7, 7, 4096, 3 << 19, 2 << 30]
     assert [format_size(size) for size in (0, 1025, 65536, 1 << 30)] == ["0 B", "1025 B", "64 KiB", "1 GiB"]
+
+
+def test_dots_in_a_comment_or_in_text_are_no_key(load):
+    dots = ".a" * 40
+    assert load(f'# {dots}\nlock_dir = "{dots}" # {dots}') == Config(lock_dir=dots)

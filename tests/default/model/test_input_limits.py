@@ -20,6 +20,7 @@ FILES = {
     "a dotted key": ("--config f", "a." * 30_000 + "b = 1", "f:1: a key may have at most 32 parts"),
     "a dotted table": ("--config f", "\n[" + '"a" . ' * 30_000 + "b]", "f:2: a key may have at most 32 parts"),
     "a dotted inline key": ("--config f", "x = {" + "'a'." * 30_000 + "b = 1}", "at most 32 parts"),
+    "open quotes": ("--config f", '."\\"' * 500_000, "not TOML"),
     "a long key": ("--config f", "a" * 2_000_000 + " = 1", "f:1: a setting's name may have at most 300"),
     "many keys": ("--config f", "[floors]\n" + "".join(f"m{n} = 1\n" for n in range(60_000)) + "z = 0", "f:60002: bad"),
     "a line of hosts": ("-hosts @f", HOSTS, "several hosts need -n"),
