@@ -1,5 +1,6 @@
 """Host lists, as operators and Slurm write them: `node[01-16],login` or `@file`."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -69,15 +70,17 @@ def _expand(pattern: str, where: str) -> list[str]:
         raise UsageError(f"{where}: {pattern[:80]!r} is neither a host nor a range such as node[01-16]{hint}")
     if "[" not in pattern:
         return [pattern]
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetError
+    from ClusterShell.RangeSet import RangeSet, RangeSetException
 
+    # Text and ranges in turn. NodeSet would take the digits beside a range into it: node1[9-10] as 19 to 110.
+    pieces = _BRACKETS.split(pattern)
     try:
-        # NodeSet would fill the memory with a range that has a few digits too many.
-        if math.prod(map(_span, _BRACKETS.findall(pattern))) > MOST_HOSTS:
+        if math.prod(map(_span, pieces[1::2])) > MOST_HOSTS:
             raise UsageError(f"{where}: {pattern[:80]} is more than {MOST_HOSTS} hosts")
-        return list(NodeSet(pattern, resolver=RESOLVER_NOGROUP))
-    except (NodeSetError, ValueError, AssertionError):  # NodeSet asserts that digits after a range are few.
+        choices = [RangeSet(piece).striter() if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    except (RangeSetException, ValueError):
         raise UsageError(f"{where}: {pattern[:80]!r} has a bad range; write it as node[01-16,20]") from None
+    return list(map("".join, itertools.product(*choices)))
 
 
 def _span(ranges: str) -> int:

@@ -27,7 +27,7 @@ def assert_refused(run, *parts):
         ("fleet --set ceilings.*=5", "ceilings.* needs measurements"),
         ("prove --set floors.x=1", "floors.x needs measurements"),
         ("compare report.json --fail-on-regression", "needs a --baseline"),
-        ("-hosts n[1-2]222222222222222222", "has a bad range"),
+        ("-hosts 446[1-2462]", "-n 2462"),
         ("-n 2 --device 0,1,2", "--device has 3 values"),
         ("-n 2 --hca a,", "a name is empty"),
         ("--backend sim-hip --device 9", "9"),

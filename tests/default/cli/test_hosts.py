@@ -155,3 +155,11 @@ def test_a_workers_mistake_is_a_usage_error(tmp_path, flags, message):
 
 def test_a_name_with_a_longer_number_than_a_range_takes_is_folded_as_it_is():
     assert fold_hosts(["n" + "9" * 110, "n1", "n2"]) == "n[1-2],n" + "9" * 110
+
+
+@pytest.mark.parametrize(
+    ("pattern", "hosts"),
+    [("node1[9-10]", "node19 node110"), ("n0[9-10]", "n09 n010"), ("n[1-2]" + "2" * 18, f"n1{'2' * 18} n{'2' * 19}")],
+)
+def test_digits_beside_a_range_stay_out_of_it_as_in_slurm(pattern, hosts):
+    assert settings_of(f"-n 2 -hosts {pattern}").hosts == tuple(hosts.split())
