@@ -1,7 +1,6 @@
 """Holds a run against what was asked of it. What was not done is a finding; what the user left out, a gap."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from hva.diagnose.table import finding
@@ -54,6 +53,8 @@ def _is_within_filters(name: str, catalogue: Sequence[CheckSpec], settings: Sett
         return False
     if not (settings.filter_category or "").strip("*"):
         return True
+    from difflib import get_close_matches
+
     chosen = [spec.id for spec in catalogue if passes_filters(spec, settings)]
     return bool(get_close_matches(name[:200], chosen, n=1, cutoff=_TYPO))
 

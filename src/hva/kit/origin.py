@@ -1,18 +1,19 @@
 """Tells whose code a function is: hva's, a library's or a site's."""
 
 import inspect
-import sysconfig
 from functools import cache, partial
 from pathlib import Path
 
-_HVA = Path(__file__).parent.parent
+_HVA, _STANDARD = Path(__file__).parent.parent, Path(inspect.__file__).parent
 
 
 def file_of(function: object) -> str:
     """Empty for one that isn't written in Python."""
     while isinstance(function, partial):
         function = function.func
-    code = getattr(inspect.unwrap(function) if callable(function) else None, "__code__", None)
+    if callable(function) and hasattr(function, "__wrapped__"):
+        function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None)
     return code.co_filename if code else ""
 
 
@@ -28,7 +29,7 @@ def is_site_code(file: str, check_file: str) -> bool:
         return False
     if package := _package_of(file):
         return package == _package_of(check_file)
-    return not (file.startswith("<frozen") or Path(file).is_relative_to(sysconfig.get_path("stdlib")))
+    return not (file.startswith("<frozen") or Path(file).is_relative_to(_STANDARD))
 
 
 def _package_of(file: str) -> str:

@@ -1,5 +1,6 @@
 """Collects the failures of work that a check starts and doesn't wait for. Python would only print them, or not that."""
 
+import re
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from hva.kit.origin import file_of, is_hvas, is_site_code
 
 # How long a library's daemon thread gets to end. One that outlasts this, such as a server, may stay.
 _DAEMON_WAIT_S = 2.0
+_NEVER_AWAITED = re.compile("coroutine .* was never awaited", re.IGNORECASE)
 
 
 class Strays:
@@ -24,7 +26,8 @@ class Strays:
         self.errors: list[BaseException] = []
         threading.excepthook = lambda report: self._note(report.exc_value)
         sys.unraisablehook = lambda report: self._note(report.exc_value)
-        warnings.filterwarnings("error", "coroutine .* was never awaited", RuntimeWarning)
+        if not warnings.filters or warnings.filters[0][:3] != ("error", _NEVER_AWAITED, RuntimeWarning):
+            warnings.filterwarnings("error", _NEVER_AWAITED.pattern, RuntimeWarning)
         unawaited.watch(self._file, self._note)
 
     def wait(self) -> None:
@@ -36,6 +39,8 @@ class Strays:
     def _join_threads(self) -> bool:
         """Returns whether there were any: they may have started more."""
         threads = [each for each in threading.enumerate() if each not in self._settled]
+        if not threads:
+            return False
         self._settled.update(threads)
         patience = min(self._deadline, time.monotonic() + _DAEMON_WAIT_S)
         for thread, file in ((each, _file_of_work(each)) for each in threads):
@@ -46,7 +51,7 @@ class Strays:
             thread.join((self._deadline if must_end else patience) - time.monotonic())
             if must_end and thread.is_alive():
                 raise TimeoutError(f"the check returned, and its thread {thread.name} still runs; stop and join it")
-        return bool(threads)
+        return True
 
     def _note(self, error: BaseException | None) -> None:
         if error is not None and not (isinstance(error, SystemExit) and not error.code):

@@ -68,6 +68,8 @@ class Diagnosis:
 
     def _with_own_limits(self, runs: Runs) -> Runs:
         """Where a limit of hva's process explains a failure, nothing that the check concluded from it stands."""
+        if not runs.failed:
+            return runs
         worst = dict(runs.worst)
         for seat in _failed(worst):
             if limit := limit_finding(self._survey.facts[seat.host], worst[seat]):

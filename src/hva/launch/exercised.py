@@ -20,7 +20,7 @@ class DeviceTally:
     def add(self, results: Mapping[Seat, Result], *, paired: bool) -> None:
         """Takes one check's results. If they are `paired`, they are those of the two ranks that worked together."""
         for seat, result in results.items():
-            if result.outcome == "pass" or result.failed_by == "comparison":
+            if (result.gpus or result.ports) and (result.outcome == "pass" or result.failed_by == "comparison"):
                 self._gpus.update((seat.host, ordinal) for ordinal in result.gpus)
                 self._ports.update((seat.host, port) for port in result.ports)
         if paired and any(_SENDS in result.calls for result in results.values()):
