@@ -25,6 +25,7 @@ class DeviceTally:
                 self._ports.update((seat.host, port) for port in result.ports)
         if paired and any(_SENDS in result.calls for result in results.values()):
             ends = {(seat.host, f"{seat.placement.hca}:{seat.placement.port}") for seat in results}
+            self._ports |= ends
             self._pairs.update([tuple(sorted(ends))] if len(ends) == 2 else [])
 
     def counts(self) -> Exercised:
