@@ -121,7 +121,19 @@ def end_descendants(grace_s: float = 0) -> None:
     """For a process that adopts orphans and is about to end. Its children first get `grace_s` to end by themselves."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     _reap_while(_children, grace_s)
+    # The deepest first: a scheduler may kill us too at any moment, and can't find a process whose parent has died.
+    for pid in _descendants(os.getpid()):
+        signal_group(pid, signal.SIGKILL)
     _reap_while(kill_children, DEATH_WAIT_S)
+
+
+def _descendants(ancestor: int) -> list[int]:
+    """Each comes before its parent."""
+    found = [ancestor]
+    for pid in found:
+        with suppress(OSError):
+            found += map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    return found[:0:-1]
 
 
 def _reap_while(any_left: Callable[[], object], limit_s: float) -> None:

@@ -1,5 +1,8 @@
 """Which process runs which check."""
 
+import subprocess
+import sys
+
 import pytest
 
 SOURCE = """
@@ -64,3 +67,23 @@ def test_a_deadline_holds_in_every_mode_and_a_disruptive_check_is_not_run_again_
     run = hva.site(source, "--filter", "hanging", "--isolate", isolate, "--set", "timeouts.hang*=0.3")
     (result,) = run.checks["hanging"]["results"]
     assert (result["synth"], result["reason"], "rerun" in result) == ("timeout", "timeout after 0.3 s", False)
+
+
+def test_descendants_are_ended_from_the_bottom_up_so_none_is_orphaned_if_the_killer_is_killed_meanwhile():
+    script = """if True:
+        import os, signal
+        from hva.run import processes
+
+        processes.adopt_orphans()
+        ready, tell = os.pipe()
+        if not (child := os.fork()):
+            if not os.fork():
+                os.setsid()
+                os.write(tell, b"x")
+            signal.pause()
+        os.read(ready, 1)
+        kill = processes.signal_group
+        processes.signal_group = lambda pid, number: (print("child" if pid == child else "daemon"), kill(pid, number))
+        processes.end_descendants()
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split()[0] == "daemon"
