@@ -91,7 +91,7 @@ def _dead_n4(allocation):
 
 @pytest.mark.usefixtures("_dead_n4")
 def test_a_session_outlives_a_dead_node_a_missing_program_and_a_supervisor_that_dies(hva, allocation):
-    """It comes first, while Slurm has not yet noticed that n4 is dead."""
+    """It comes first, so srun is usually the one to find n4 dead. Slurm's own ping may get there before it."""
     script = (
         f'[ $SLURMD_NODENAME != n2 ] || exec /no/hva; echo $$ >$SLURMD_NODENAME.pid; exec {sys.executable} -m hva "$@"'
     )
@@ -100,7 +100,7 @@ def test_a_session_outlives_a_dead_node_a_missing_program_and_a_supervisor_that_
     printed = subprocess.check_output(command, cwd=hva.folder, env=os.environ | allocation, timeout=PATIENCE_S)
     before, after, lost = json.loads(printed)
     assert (before, after, list(lost)) == (["n1", "n3"], ["n3"], ["n4", "n2", "n1"])
-    assert lost["n4"].startswith("srun could not start hva there: ")
+    assert lost["n4"].startswith(("srun could not start hva there: ", "Slurm has the node as allocated*"))
     assert lost["n2"].endswith("/no/hva: not found")
 
 
