@@ -48,11 +48,6 @@ class Policy:
         for row in self.rows:
             (self._exact if row.exact else self._globs_by_prefix)[row.prefix].append(row)
 
-    @property
-    def ids(self) -> list[str]:
-        """Those that rows give exactly."""
-        return list(self._exact)
-
     def names(self, check_id: str) -> bool:
         """Whether a row gives this very id."""
         return check_id in self._exact

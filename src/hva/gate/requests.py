@@ -116,29 +116,19 @@ def gaps_of_flags(settings: Settings) -> list[Gap]:
 
 
 def gaps_of_plan(plan: Plan, catalogue: Sequence[CheckSpec], policy: Policy | None, settings: Settings) -> list[Gap]:
-    above = tuple(
+    above = [spec for spec in catalogue if not within_level(spec, settings) and passes_filters(spec, settings)]
+    site = tuple(spec.id for spec in above if spec.of_the_site and spec.level == "standard")
+    named = tuple(
         spec.id
-        for spec in catalogue
-        if policy and not within_level(spec, settings) and passes_filters(spec, settings)
+        for spec in above
+        if policy and spec.id not in site
         if any(row.exact and row.check_class == "must_pass" for row in policy.rows_for(spec.id))
     )
-    site = tuple(
-        spec.id
-        for spec in catalogue
-        if spec.of_the_site
-        and spec.level == "standard"
-        and not within_level(spec, settings)
-        and passes_filters(spec, settings)
-    )
-    unburnt = settings.level == "burn" and not any(step.spec.level == "burn" for step in plan.steps)
+    no_burn = settings.level == "burn" and not any(step.spec.level == "burn" for step in plan.steps)
     gaps = [
         Gap("pairs", plan.unpaired, "they need exactly two ranks; run hva -n 2 -hosts A,B"),
         Gap("site", site, 'the quick level runs only the checks that declare level="quick"'),
-        Gap(
-            "level",
-            tuple(name for name in above if name not in site),
-            f"the policy names them, and --level {settings.level} leaves them out",
-        ),
-        Gap("burn", ("the burn",) * unburnt, "a filter leaves it out"),
+        Gap("level", named, f"the policy names them, and --level {settings.level} leaves them out"),
+        Gap("burn", ("the burn",) * no_burn, "a filter leaves it out"),
     ]
     return [gap for gap in gaps if gap.names]
