@@ -12,7 +12,7 @@ from hva.kit.gpu.timers import time_queued
 from hva.kit.meter import Meter
 from hva.kit.patterns import Pattern
 from hva.kit.trial import Trial
-from hva.model.facts import HostFacts, Seat
+from hva.model.facts import HostFacts, RankSlot
 from hva.model.metric import Receipt
 from hva.model.settings import Config, Settings
 from hva.model.topology import Topology
@@ -39,7 +39,7 @@ def figures() -> Iterator[str]:
         target.expect(Pattern(1))
 
     settings = Settings(kind="perf", config=Config(perf_samples=SAMPLES))
-    result = execute(body, Trial("copy", settings, facts, Seat(rank=0, host="here", slot=0)))
+    result = execute(body, Trial("copy", settings, facts, RankSlot(rank=0, host="here", worker_index=0)))
     assert result.metrics, result
     ours = [metric.median for metric in result.metrics[1:]]
     what = f"256 MiB copy, hva / pyopencl ({median(theirs):.1f} GB/s)"

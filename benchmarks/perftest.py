@@ -25,8 +25,8 @@ def figures() -> Iterator[str]:
 def _ours(verb: str) -> float:
     """A run in a fork, because a new Python takes ten seconds to start in there."""
     from hva.cli.run import main
+    from hva.files.saved import read_report
     from hva.measure.keys import parse
-    from hva.model.saved import read_report
 
     def run(flags: list[str]) -> None:
         sys.stdout = Path("/dev/null").open("w")  # noqa: SIM115
@@ -57,7 +57,7 @@ def _theirs(verb: str) -> float:
 
 
 if __name__ == "__main__":
-    from hva.run.catalogue import load_builtin
+    from hva.agent.catalogue import load_builtin
 
     load_builtin()
     for each in ("write", "read"):

@@ -13,13 +13,13 @@ from typing import get_args
 
 import msgspec
 
+from hva.agent.catalogue import load_builtin
 from hva.drivers.gpu.tables import Function, declarations
+from hva.files.saved import read_report
 from hva.gaps.records import FOLDER, Evidence, Passed, Record, shipped_records
 from hva.gate.selection import api_of
 from hva.kit.check import REGISTRY, Check
 from hva.model.report import Report
-from hva.model.saved import read_report
-from hva.run.catalogue import load_builtin
 from hva.version import git_sha
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/inventory.md"

@@ -13,32 +13,33 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["hva", "ClusterShell", "tarfile"], exclude=["hva.checks.gpu"]):
+    from hva.agent import catalogue
     from hva.drivers import kmsg
+    from hva.files.config import load_config
+    from hva.files.hosts import parse_hosts
     from hva.fleet.groups import read_groups
     from hva.gate.conditions import parse_when
-    from hva.gate.environment import environment_of
     from hva.gate.lint import idle_rows
-    from hva.gate.placement import place, placement_findings
     from hva.gate.policy_csv import parse_policy
     from hva.kit.host import questions
     from hva.kit.host.kernel_log import device_lines
     from hva.machine.files import Link, Root
     from hva.machine.snapshot import MANIFEST, Sysroot, answer_path, open_sysroot, pack
     from hva.machine.topology import host_name, read_topology
-    from hva.model.config import load_config
     from hva.model.environment import Environment, RdmaDevice
     from hva.model.errors import UsageError
     from hva.model.facts import HostFacts
-    from hva.model.hosts import fold_hosts, parse_hosts
+    from hva.model.hosts import fold_hosts
     from hva.model.settings import Settings
-    from hva.run import catalogue
+    from hva.placement.environment import environment_of
+    from hva.placement.ranks import place, placement_findings
     from support.host import healthy, judge_files
 
     catalogue.load_builtin()
 
 import msgspec
 
-from hva.gate.scope import expected_runtime
+from hva.placement.scope import expected_runtime
 
 FOLDER = tempfile.TemporaryDirectory(prefix="hva-fuzz-")
 FILE = Path(FOLDER.name, "input")

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
+from hva.agent.catalogue import load_builtin
 from hva.kit.check import REGISTRY
 from hva.model.report import Report
 from hva.model.spec import CheckSpec
-from hva.run.catalogue import load_builtin
 from hva.views.explanation import troubleshooting_page
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"

@@ -5,7 +5,7 @@ The names in `__all__` are the whole public interface. They load on first use, s
 
 TYPE_CHECKING = False  # Importing `typing` for its constant would cost as much as the interpreter's start.
 if TYPE_CHECKING:
-    from hva.drivers.tap import falls_back
+    from hva.drivers.call_hooks import falls_back
     from hva.kit.check import check
     from hva.kit.faults import drop, fail, flip_bit, shift, shorten, stall
     from hva.kit.gpu import Gpu
@@ -44,7 +44,7 @@ __all__ = [
     "write",
 ]
 _HOMES = (
-    "drivers.tap",
+    "drivers.call_hooks",
     "kit.check",
     "kit.faults",
     "kit.gpu",

@@ -6,15 +6,15 @@ from collections import Counter
 
 import pytest
 
-from hva.gate.environment import environment_of
-from hva.gate.fabric import all_rails, nearest
-from hva.gate.placement import place, placement_findings
 from hva.machine import pci
 from hva.machine.distance import route
 from hva.machine.kfd import gpu_nodes
 from hva.machine.snapshot import open_sysroot
 from hva.machine.topology import read_topology
 from hva.model.settings import Settings
+from hva.placement.environment import environment_of
+from hva.placement.fabric import all_rails, nearest
+from hva.placement.ranks import place, placement_findings
 from support.host import judge
 from support.machines import from_json, from_kfd, from_lspci, from_nccl_xml, source
 
@@ -48,13 +48,13 @@ def nearest_nics(tree):
     ]
 
 
-def seats(tree):
+def slots(tree):
     facts = tree.facts()
     return [place(facts, Settings(), rank) for rank in range(len(tree.gpus))]
 
 
 def findings(tree):
-    return placement_findings(tree.facts(), Settings(), seats(tree))
+    return placement_findings(tree.facts(), Settings(), slots(tree))
 
 
 def environment(tree):
@@ -85,7 +85,7 @@ def test_p4d_has_two_gpus_on_each_nics_switch():
 
 def test_ndv5_pairs_gpus_and_nics_across_pci_domains():
     tree = from_nccl_xml("azure-ndv5-topo.xml")
-    pairs = [(tree.gpus[seat.gpu].bdf[:4], tree.nics[seat.hca].bdf[:4]) for seat in seats(tree)]
+    pairs = [(tree.gpus[slot.gpu].bdf[:4], tree.nics[slot.hca].bdf[:4]) for slot in slots(tree)]
     assert pairs == [(f"000{gpu}", f"010{nic}") for gpu, nic in zip("12389abc", "12345678", strict=True)]
     assert not any(each.ambiguous for each in environment(tree).gpu_nic_affinity)
 
@@ -93,7 +93,7 @@ def test_ndv5_pairs_gpus_and_nics_across_pci_domains():
 def test_mi300x_pairs_each_gpu_with_one_nic():
     tree = from_nccl_xml("rccl-topo_8p_940.xml")
     assert nearest_nics(tree) == [{f"mlx5_{gpu}": "PXB"} for gpu in range(8)]
-    assert [(seat.hca, seat.local, seat.note) for seat in seats(tree)] == [(f"mlx5_{i}", True, None) for i in range(8)]
+    assert [(slot.hca, slot.local, slot.note) for slot in slots(tree)] == [(f"mlx5_{i}", True, None) for i in range(8)]
     assert (environment(tree).gpu_model, environment(tree).vendor) == ("mi300", "connectx")
 
 
@@ -110,7 +110,7 @@ def test_broadcom_switches_are_flattened_into_ties():
     tree = from_nccl_xml("rccl-topo_8p1h_4.xml")
     ties = [{f"mlx5_{first}": "PXB", f"mlx5_{first + 1}": "PXB"} for first in (0, 0, 2, 2, 5, 5, 7, 7)]
     assert nearest_nics(tree) == ties
-    assert [seat.hca for seat in seats(tree)] == [f"mlx5_{index}" for index in (0, 1, 2, 3, 5, 6, 7, 8)]
+    assert [slot.hca for slot in slots(tree)] == [f"mlx5_{index}" for index in (0, 1, 2, 3, 5, 6, 7, 8)]
     assert environment(tree).gpu_model == "mi250"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import hva.cli
 import hva.cli.run
-from hva.run.catalogue import load_builtin
+from hva.agent.catalogue import load_builtin
 from support.cli import Run
 
 

@@ -6,7 +6,7 @@ from hva.drivers.gpu.detect import detect
 from hva.kit.execute import execute
 from hva.kit.gpu import Gpu
 from hva.kit.trial import Trial
-from hva.model.facts import HostFacts, Placement, Seat
+from hva.model.facts import HostFacts, Placement, RankSlot
 from hva.model.settings import Settings
 from hva.model.topology import Topology
 from support.cli import Hva
@@ -24,9 +24,9 @@ def facts_of(backend):
 
 def on_gpu(backend, body, fault=None, ordinal=0, settings=None):
     """The result of `body(gpu)`."""
-    seat = Seat(rank=0, host="here", slot=0, placement=Placement(gpu=ordinal))
+    slot = RankSlot(rank=0, host="here", worker_index=0, placement=Placement(gpu=ordinal))
     return execute(
-        lambda trial: body(trial.fixture(Gpu)), Trial("test", settings or Settings(), facts_of(backend), seat), fault
+        lambda trial: body(trial.fixture(Gpu)), Trial("test", settings or Settings(), facts_of(backend), slot), fault
     )
 
 

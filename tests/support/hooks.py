@@ -13,10 +13,10 @@ _SITE = f"""
     import os, signal
     from pathlib import Path
     from hva import Gpu, check
-    from hva.drivers.tap import in_flight
+    from hva.drivers.call_hooks import in_flight
     from hva.kit.gpu import fixture
     from hva.model.sharing import GpuLoad
-    from hva.run import occupancy
+    from hva.agent import occupancy
 
     HERE, connect = Path(FOLDER), fixture.connect
 

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import msgspec
 from msgspec.structs import replace
 
+from hva.agent import catalogue
 from hva.drivers.addresses import Addresses, InterfaceAddress
 from hva.drivers.nvml import Nvml, NvmlGpu
 from hva.kit.check import REGISTRY
@@ -18,9 +19,8 @@ from hva.kit.execute import execute
 from hva.kit.host import Machine, fixture, questions
 from hva.kit.trial import Trial
 from hva.machine.snapshot import Sysroot, answer_path
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.settings import Config, Settings
-from hva.run import catalogue
 from support.sysfs import KFD, node
 
 HEALTHY_GPU = NvmlGpu(
@@ -134,7 +134,10 @@ def judge(tree, **config):
 
 def judge_files(saved, facts, **config):
     catalogue.load_builtin()
-    settings, seat = Settings(sysroot="tree", config=Config(**config)), Seat(rank=0, host="localhost", slot=0)
+    settings, slot = (
+        Settings(sysroot="tree", config=Config(**config)),
+        RankSlot(rank=0, host="localhost", worker_index=0),
+    )
     checks = {name: check for name, check in REGISTRY.items() if check.spec.category.startswith("host/")}
     if "expect" not in config:
         del checks["host_has_what_is_expected"]
@@ -144,8 +147,8 @@ def judge_files(saved, facts, **config):
         patch("sys.unraisablehook"),
         patch("threading.excepthook"),
     ):
-        facts = replace(facts, runtime=fixture.saved_runtime(Machine(Trial("", settings, facts, seat))))
-        judged = Judged({name: execute(c.body, Trial(name, settings, facts, seat)) for name, c in checks.items()})
+        facts = replace(facts, runtime=fixture.saved_runtime(Machine(Trial("", settings, facts, slot))))
+        judged = Judged({name: execute(c.body, Trial(name, settings, facts, slot)) for name, c in checks.items()})
     for name, result in judged.results.items():
         gates = any(finding.severity == "error" for finding in result.findings)
         assert (result.outcome == "fail") == gates, f"{name}: {result.reason}"

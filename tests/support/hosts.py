@@ -22,7 +22,7 @@ _HANGING = """
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if child := os.fork():
             supervisor = open(f"/proc/{os.getppid()}/stat").read().rpartition(")")[2].split()[1]
-            line = f"{trial.seat.host} {supervisor} {os.getppid()} {os.getpid()} {child}\\n"
+            line = f"{trial.slot.host} {supervisor} {os.getppid()} {os.getpid()} {child}\\n"
             os.write(os.open(BEACON, os.O_WRONLY), line.encode())
         else:
             os.setsid()

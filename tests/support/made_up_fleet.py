@@ -12,8 +12,8 @@ import msgspec
 from msgspec.structs import replace
 
 from hva import check
+from hva.agent import worker
 from hva.drivers.nvml import Nvml, NvmlGpu
-from hva.gate.scope import expected_runtime
 from hva.kit.check import REGISTRY, Check
 from hva.kit.injection import inject
 from hva.kit.needs import need
@@ -25,7 +25,7 @@ from hva.model.fleet import BANDWIDTH, GPU_MEMORY_CHECK, PAIR_CHECKS
 from hva.model.messages import AskMachine, DetectGpus, ReadMachine
 from hva.model.metric import Link, Metric, Receipt
 from hva.model.spec import Unmet
-from hva.run import worker
+from hva.placement.scope import expected_runtime
 from support.sysfs import node
 
 TROUBLE = json.loads(os.environ["HVA_TEST_FLEET"])
@@ -60,8 +60,8 @@ def die_with_the_supervisor():
 
 
 def meet(trial: Trial, peer: Peer, on_gpu):
-    host, nic = trial.facts.name, trial.seat.placement.hca
-    ours, gpu = TROUBLE.get(f"{host}/{nic}", ""), TROUBLE.get(f"{host}/GPU {trial.seat.placement.gpu}")
+    host, nic = trial.facts.name, trial.slot.placement.hca
+    ours, gpu = TROUBLE.get(f"{host}/{nic}", ""), TROUBLE.get(f"{host}/GPU {trial.slot.placement.gpu}")
     if TROUBLE.get(host) == "dies in the sweep":
         die_with_the_supervisor()
     if on_gpu and gpu == "crashes":
@@ -83,7 +83,7 @@ def meet(trial: Trial, peer: Peer, on_gpu):
 
 @need("a made-up port")
 def opens(trial: Trial):
-    broken = TROUBLE.get(f"{trial.facts.name}/{trial.seat.placement.hca}") == "can't be opened"
+    broken = TROUBLE.get(f"{trial.facts.name}/{trial.slot.placement.hca}") == "can't be opened"
     return Unmet("broken", "it can't be opened") if broken else None
 
 

@@ -1,7 +1,7 @@
 """Builds machines with fabrics of many shapes, and says what fails on them."""
 
-from hva.gate.placement import place_on_each_port
 from hva.model.settings import Config, Settings
+from hva.placement.ranks import place_on_each_port
 from support.host import equip, judge
 from support.sysfs import V1, Slot, Tree
 

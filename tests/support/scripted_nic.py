@@ -11,7 +11,7 @@ from hva.drivers.verbs.tables import VERBS
 from hva.kit.execute import execute
 from hva.kit.trial import Trial
 from hva.kit.verbs import Nic
-from hva.model.facts import HostFacts, Placement, Seat
+from hva.model.facts import HostFacts, Placement, RankSlot
 from hva.model.settings import Config, Settings
 from hva.model.topology import Port, RdmaNic, Topology
 from support.stand_in import address_of, stand_in
@@ -61,8 +61,8 @@ class ScriptedNic:
         """The result of a check whose body is given the Nic."""
         nics = (RdmaNic(name="ib0", uverbs="uverbs0", ports=(Port(number=2),)),)
         facts = HostFacts(name="node", topology=Topology(nics=nics, environ=self.environ))
-        seat = Seat(rank=0, host="node", slot=0, placement=Placement(hca="ib0", port=2, gid_index=3))
-        trial = Trial("scripted", Settings(config=Config(**config), seed=seed), facts, seat, link)
+        slot = RankSlot(rank=0, host="node", worker_index=0, placement=Placement(hca="ib0", port=2, gid_index=3))
+        trial = Trial("scripted", Settings(config=Config(**config), seed=seed), facts, slot, link)
         return execute(lambda trial: body(trial.fixture(Nic)), trial)
 
     def complete(self, position, **fields):

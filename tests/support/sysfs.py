@@ -12,11 +12,11 @@ import posixpath
 from ipaddress import IPv6Address
 from typing import NamedTuple
 
-from hva.gate.scope import expected_runtime
 from hva.machine.files import Failure, Folder, Link, Root
 from hva.machine.snapshot import FORMAT, MANIFEST
 from hva.machine.topology import host_name, read_topology
 from hva.model.facts import HostFacts
+from hva.placement.scope import expected_runtime
 
 V1, V2 = "IB/RoCE v1", "RoCE v2"
 KFD = "/sys/class/kfd/kfd/topology/nodes"

@@ -74,8 +74,8 @@ def _run(command: str, argv: list[str]) -> int:
 
 
 def _own_limit(error: Exception) -> str | None:
+    from hva.agent.processes import own_limits
     from hva.diagnose.limits import limit_reached
-    from hva.run.processes import own_limits
 
     text = f"{type(error).__name__}: {error}"
     return (limit := limit_reached(own_limits(), text)) and f"{limit}, and ran out: {text}"

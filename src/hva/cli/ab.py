@@ -12,12 +12,12 @@ from pathlib import Path
 from hva.cli import streams
 from hva.cli.compare import add_verdict_flags
 from hva.cli.parser import Parser, whole_number
-from hva.launch.arms import Arm, run_pairs
 from hva.launch.interrupts import interruptible
 from hva.measure.ab import compare_arms
 from hva.measure.figures import figures_of
 from hva.measure.ratios import LEAST_PAIRS
 from hva.model.errors import OutputError, UsageError
+from hva.runner.arms import Arm, run_pairs
 from hva.views.blocks import render
 from hva.views.comparison import between_arms, caveats
 from hva.views.terminal import Terminal

@@ -7,10 +7,10 @@ from typing import get_args
 
 from hva.cli import streams
 from hva.cli.parser import Parser
+from hva.files.saved import read_report
 from hva.measure.compare import compare
 from hva.measure.figures import figures_of
 from hva.model.errors import UsageError
-from hva.model.saved import read_report
 from hva.views.blocks import Format, render
 from hva.views.comparison import against_baseline, caveats, listing
 

@@ -4,10 +4,10 @@ from hva.cli import streams
 from hva.cli.flags import add_checks_flag, site_files
 from hva.cli.parser import Parser
 from hva.diagnose.table import causes_by_code
-from hva.launch.catalogue import describe_checks
 from hva.launch.interrupts import interruptible
 from hva.model.errors import UsageError, near_misses
 from hva.model.settings import Settings
+from hva.runner.catalogue import describe_checks
 from hva.views.explanation import explain_cause, explain_check
 from hva.views.text import columns
 

@@ -7,12 +7,12 @@ from typing import Any, TypeVar, get_args
 
 from hva.cli.hosts import add_host_flags, layout_from
 from hva.cli.parser import Once, Parser, whole_number
+from hva.files.config import load_config
+from hva.files.storage import read_input
 from hva.gate.selection import backend_of
 from hva.machine.snapshot import open_once
-from hva.model.config import load_config
 from hva.model.errors import UsageError
 from hva.model.settings import Backend, Config, Expectation, Settings, SiteFile
-from hva.model.storage import read_input
 from hva.model.units import KiB, parse_size
 
 T = TypeVar("T")

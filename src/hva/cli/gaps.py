@@ -9,14 +9,14 @@ import msgspec
 from hva.cli import streams
 from hva.cli.flags import add_checks_flag, site_files
 from hva.cli.parser import Parser
+from hva.files.saved import read_report
+from hva.files.storage import write_atomically
 from hva.gaps.coverage import recorded_calls
 from hva.gaps.names import Kind, kind_of, plain
 from hva.gaps.proposals import Proposals, of_kind, only_for_cuda, propose
 from hva.gaps.scan import scan
 from hva.model.errors import UsageError
-from hva.model.saved import read_report
 from hva.model.settings import Settings
-from hva.model.storage import write_atomically
 from hva.views.text import columns, one_line
 
 _DESCRIPTION = """\

@@ -18,17 +18,17 @@ from hva.cli.flags import (
     local_settings,
 )
 from hva.cli.parser import HelpWanted, Parser, duration
+from hva.files.storage import is_stream, write_atomically
 from hva.hooks.answer import Answer
 from hva.hooks.budget import budget_of
 from hva.hooks.callers import CALLERS, Caller, caller_of
 from hva.hooks.examination import Request
 from hva.hooks.respond import Hook, Slurm
 from hva.hooks.slurm_node import Node
-from hva.launch import report_file
 from hva.model.errors import OutputError, UsageError
 from hva.model.report import Report
 from hva.model.settings import Settings
-from hva.model.storage import is_stream, write_atomically
+from hva.runner import report_file
 from hva.views.formats import render
 
 _DESCRIPTION = """\

@@ -6,8 +6,9 @@ import re
 from typing import Any, get_args
 
 from hva.cli.parser import Once, Parser, duration, whole_number
+from hva.files.hosts import parse_hosts
 from hva.model.errors import UsageError
-from hva.model.hosts import fold_hosts, parse_hosts
+from hva.model.hosts import fold_hosts
 from hva.model.settings import FORWARDED_BY_DEFAULT, Launcher, LauncherKind
 
 _MOST_RANKS = 1 << 20
@@ -87,7 +88,7 @@ def _launcher_from(arguments: argparse.Namespace) -> Launcher:
     if arguments.secret_file == "-":
         raise UsageError("--secret-file needs a file here: only a worker reads it from standard input")
     if arguments.secret_file:
-        from hva.run.handshake import read_secret
+        from hva.agent.handshake import read_secret
 
         read_secret(arguments.secret_file)  # Now, so that a bad one leaves an earlier report alone.
     lists = arguments.forward_env, arguments.no_forward_env, FORWARDED_BY_DEFAULT

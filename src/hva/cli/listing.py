@@ -2,22 +2,22 @@
 
 import os
 
+from hva.agent.loop import Loop
 from hva.cli import streams
 from hva.gate.lint import idle_rows
 from hva.gate.policy import Policy
 from hva.gate.selection import api_of, select, time_limit, without_unwanted_synthetic
-from hva.launch.catalogue import describe_checks
 from hva.launch.interrupts import interruptible
-from hva.launch.policies import chosen_policy, platform_policy
 from hva.launch.session import Session
-from hva.launch.survey import survey_hosts
 from hva.machine.files import Root
 from hva.machine.topology import read_topology
 from hva.machine.vendors import likely_api
 from hva.model.errors import UsageError
 from hva.model.settings import CheckClass, Settings
 from hva.model.spec import CheckSpec
-from hva.run.loop import Loop
+from hva.runner.catalogue import describe_checks
+from hva.runner.policies import chosen_policy, platform_policy
+from hva.runner.survey import survey_hosts
 from hva.views.text import columns
 
 
@@ -58,7 +58,7 @@ def _policy(loop: Loop, settings: Settings, specs: list[CheckSpec]) -> Policy | 
         return policy
     with Session(loop, settings) as session:
         survey = survey_hosts(session)
-    return platform_policy(survey.environments()[survey.seats[0]], settings)
+    return platform_policy(survey.environments()[survey.slots[0]], settings)
 
 
 def _classes(spec: CheckSpec, policy: Policy | None) -> set[CheckClass]:

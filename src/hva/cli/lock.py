@@ -7,21 +7,21 @@ from contextlib import closing
 
 import msgspec
 
+from hva.agent.locks import DeviceLocks, holders_in
 from hva.cli import streams
 from hva.cli.flags import add_config_flags, add_fabric_flags, config_from
 from hva.cli.parser import Once, Parser, whole_number
+from hva.files.config import load_config
 from hva.gate.sharing import fabric_nics, locks_for
-from hva.launch.commands import run_command
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
-from hva.launch.survey import survey_hosts
-from hva.launch.turns import Turn, lock_folder
-from hva.model.config import load_config
 from hva.model.errors import OutputError, UsageError, near_misses
 from hva.model.facts import HostFacts
 from hva.model.settings import Config, Settings
 from hva.model.sharing import Devices
-from hva.run.locks import DeviceLocks, holders_in
+from hva.runner.commands import run_command
+from hva.runner.survey import survey_hosts
+from hva.runner.turns import Turn, lock_folder
 from hva.views.locks import describe_holders
 
 _DESCRIPTION = """\
@@ -102,7 +102,7 @@ def _hold(arguments: argparse.Namespace, command: Sequence[str]) -> int:
         for warning in turn.warnings if devices else [f"{facts.name} has no device to hold"]:
             streams.complain(f"warning: {warning}")
         try:
-            return run_command(loop, command, turn.bequest)
+            return run_command(loop, command, turn.child_env)
         except OSError as error:
             streams.complain(f"{command[0]}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import msgspec
 
+from hva.agent.catalogue import load_builtin
 from hva.cli import streams
 from hva.cli.parser import Parser
+from hva.files.storage import decode_text, read_input, write_atomically
 from hva.gaps.proposals import Item, Proposals
 from hva.gaps.skeleton import skeleton
 from hva.gate.conditions import parse_when
 from hva.gate.policy_csv import parse_policy
 from hva.kit.check import validate_names
 from hva.model.errors import UsageError, near_misses
-from hva.model.storage import decode_text, read_input, write_atomically
 from hva.model.units import MiB
-from hva.run.catalogue import load_builtin
 
 _DESCRIPTION = """\
 Writes ID.py, a check with a metric and a fault to catch that fails until its body is written, and its policy row.

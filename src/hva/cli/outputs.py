@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from hva.cli import streams
 from hva.cli.parser import Parser
-from hva.launch.report_file import Destination
-from hva.launch.suite import Ending
+from hva.files.storage import write_atomically
 from hva.model.errors import InterruptError, OutputError, UsageError
 from hva.model.report import Report
-from hva.model.storage import write_atomically
+from hva.runner.report_file import Destination
+from hva.runner.suite import Ending
 from hva.views.console import Console, notices
 from hva.views.coverage import unheeded
 from hva.views.formats import render

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from hva.cli import streams
 from hva.cli.parser import Parser
+from hva.files.saved import read_report
+from hva.files.storage import is_stream, write_atomically
 from hva.gate.drafting import draft
 from hva.model.errors import UsageError
-from hva.model.saved import read_report
-from hva.model.storage import is_stream, write_atomically
 from hva.views.policy import policy_text
 
 _DESCRIPTION = """\

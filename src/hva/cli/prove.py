@@ -10,16 +10,16 @@ from hva.cli.flags import add_shared_flags, settings_from
 from hva.cli.parser import Parser, whole_number
 from hva.gate.requests import gaps_of_flags
 from hva.gate.selection import select
-from hva.launch.catalogue import describe_checks
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
-from hva.launch.sharing import find_busy_gpus, lock_devices
 from hva.launch.starting import default_limit
-from hva.launch.survey import Needs, survey_hosts
 from hva.model.errors import DeviceInUseError
 from hva.model.units import KiB
 from hva.prove.lines import show_verdict
 from hva.prove.rounds import Declared, Sweep, Walk
+from hva.runner.catalogue import describe_checks
+from hva.runner.sharing import find_busy_gpus, lock_devices
+from hva.runner.survey import Needs, survey_hosts
 from hva.views.console import CPU_NOTICE, SIMULATOR_NOTICE
 from hva.views.terminal import Terminal
 from hva.views.text import first_few
@@ -71,10 +71,10 @@ def main(argv: Sequence[str]) -> int:
             if busy := find_busy_gpus(session, survey, specs):
                 raise DeviceInUseError(f"{busy[0].summary}; a proof injects faults, so it needs --allow-busy")
             try:
-                seats = [seat for seat in survey.seats if not seat.extra]
+                slots = [slot for slot in survey.slots if not slot.extra_gpu]
                 for number, spec in enumerate(specs, 1):
                     terminal.busy(f"[{number}/{len(specs)}] {spec.id}")
-                    way.take(session, needs, spec, seats)
+                    way.take(session, needs, spec, slots)
                     if way.tried == arguments.sample:
                         break
             finally:

@@ -8,10 +8,10 @@ from hva.cli import COMMANDS, streams
 from hva.cli.flags import add_policy_flag, add_shared_flags, settings_from
 from hva.cli.outputs import Outputs, add_output_flags
 from hva.cli.parser import Once, Parser, duration, whole_number
-from hva.launch.suite import run_suite
 from hva.model.errors import UsageError
 from hva.model.settings import CheckClass, Kind, Settings
 from hva.model.spec import Level
+from hva.runner.suite import run_suite
 from hva.version import banner
 
 _DESCRIPTION = """\

@@ -3,11 +3,11 @@
 from hva.cli import streams
 from hva.cli.flags import add_sysroot_flag
 from hva.cli.parser import Parser
-from hva.launch.snapshot import live_answers, read_as_the_checks_do
+from hva.files.storage import is_stream, write_atomically
 from hva.machine.files import Folder
 from hva.machine.nccl_conf import files_to_save
 from hva.machine.snapshot import Sysroot, open_sysroot, pack
-from hva.model.storage import is_stream, write_atomically
+from hva.runner.snapshot import live_answers, read_as_the_checks_do
 from hva.views.text import one_line
 
 _DESCRIPTION = """\

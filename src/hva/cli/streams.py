@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
+from hva.files.storage import is_stream
 from hva.model.errors import OutputError, UsageError
-from hva.model.storage import is_stream
 from hva.views.text import one_line
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from hva.cli import streams
 from hva.cli.parser import Parser
-from hva.model.saved import read_report
-from hva.model.storage import write_atomically
+from hva.files.saved import read_report
+from hva.files.storage import write_atomically
 from hva.views.formats import FORMATS, render
 
 _DESCRIPTION = """\

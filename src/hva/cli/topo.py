@@ -5,13 +5,13 @@ import msgspec
 from hva.cli import streams
 from hva.cli.flags import add_config_flags, add_fabric_flags, add_sysroot_flag, config_from
 from hva.cli.parser import Parser
-from hva.gate.environment import affinity_of, environment_of
-from hva.gate.placement import place
-from hva.gate.scope import expected_runtime
 from hva.machine.snapshot import open_sysroot
 from hva.machine.topology import host_name, read_topology
 from hva.model.facts import HostFacts
 from hva.model.settings import Settings
+from hva.placement.environment import affinity_of, environment_of
+from hva.placement.ranks import place
+from hva.placement.scope import expected_runtime
 from hva.views.topology import describe
 
 _DESCRIPTION = """\

@@ -7,9 +7,9 @@ import socket
 import time
 from collections.abc import Sequence
 
+from hva.agent.supervisor import supervise
 from hva.cli.parser import Parser, duration, whole_number
 from hva.model.errors import LaunchError, UsageError
-from hva.run.supervisor import supervise
 
 _DESCRIPTION = """\
 Runs this host's ranks for a launcher. With ssh and srun the launcher starts it. With mpirun or Kubernetes:
@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _dial(arguments: argparse.Namespace) -> tuple[int, int]:
-    from hva.run.handshake import dial, read_secret
+    from hva.agent.handshake import dial, read_secret
 
     name = arguments.name or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     patience_s = min(arguments.deadline_sec, _DIAL_PATIENCE_S)

@@ -14,7 +14,7 @@ Use = Literal["nic", "gpu", "path", "peers", "gpudirect"]
 
 
 class Experiment(NamedTuple):
-    """checks/probes carries it out."""
+    """checks/experiments carries it out."""
 
     does: str
     # What can't be the cause if it works.

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from hva.diagnose import causes
 from hva.diagnose.cause import Cause
+from hva.diagnose.parts import pieces
+from hva.model.parts import Part
 from hva.model.result import Evidence, Finding, Severity
 
 
@@ -30,7 +32,7 @@ def causes_by_code() -> dict[str, Cause]:
 
 def finding(
     code: str,
-    part: str,
+    part: Part | str,
     summary: str,
     evidence: Evidence = "static",
     *,
@@ -40,10 +42,23 @@ def finding(
     """`summary` is what was seen here. `remedy` replaces the table's, where what was seen allows a more exact one."""
     cause = causes_by_code()[code]
     return Finding(
-        part=part, cause=code, severity=severity, evidence=evidence, summary=summary, remedy=remedy or cause.remedy
+        part=str(part),
+        parts=_parsed(part) if isinstance(part, str) else part.leaves,
+        cause=code,
+        severity=severity,
+        evidence=evidence,
+        summary=summary,
+        remedy=remedy or cause.remedy,
     )
 
 
 def blames_the_machine(finding: Finding) -> bool:
     cause = causes_by_code().get(finding.cause)
     return finding.severity == "error" and (cause is None or cause.of_the_machine)
+
+
+def _parsed(text: str) -> tuple[Part, ...]:
+    return tuple(
+        Part("gpu", host, device[4:]) if device.startswith("GPU ") else Part("nic" if device else "host", host, device)
+        for host, device in pieces(text)
+    )

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hva.drivers.tap import in_flight
+from hva.drivers.call_hooks import in_flight
 from hva.machine.files import parse_number
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from hva.drivers.call_hooks import in_flight
 from hva.drivers.errors import LibraryError
-from hva.drivers.tap import in_flight
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hva.drivers.tap import in_flight
+from hva.drivers.call_hooks import in_flight
 from hva.model.metric import Link
 from hva.model.sharing import GpuLoad, GpuProcess
 

@@ -7,9 +7,9 @@ from ctypes import c_int, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
+from hva.drivers.call_hooks import CALL_HOOKS, in_flight
 from hva.drivers.native import address_of, clock, native
 from hva.drivers.table import Entry, Table
-from hva.drivers.tap import TAP, in_flight
 
 
 class _Call(ctypes.Structure):
@@ -42,11 +42,11 @@ class Stopwatch:
 
     @contextmanager
     def running(self) -> Iterator["Stopwatch"]:
-        outer, TAP.timing.stopwatch = TAP.timing.stopwatch, self._call
+        outer, CALL_HOOKS.timing.stopwatch = CALL_HOOKS.timing.stopwatch, self._call
         try:
             yield self
         finally:
-            TAP.timing.stopwatch = outer
+            CALL_HOOKS.timing.stopwatch = outer
 
     @property
     def symbols(self) -> str:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterable
 from functools import cache
 
+from hva.drivers.call_hooks import in_flight
 from hva.drivers.errors import LibraryError
 from hva.drivers.gpu import libraries
 from hva.drivers.gpu.hipcuda.driver import load
-from hva.drivers.tap import in_flight
 from hva.drivers.verbs.tables import LIBIBVERBS, LIBRDMACM
 from hva.model.facts import GpuRuntime
 

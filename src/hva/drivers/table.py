@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from hva.drivers.call_hooks import CALL_HOOKS, Armed, spared
 from hva.drivers.errors import DriverError
-from hva.drivers.tap import TAP, Armed, spared
 
 
 class Convention:
@@ -118,7 +118,7 @@ class Table:
         The caller keeps it for as long as the loop runs.
         """
         entry = self.entries[op]
-        if TAP.watcher or (TAP.armed and _is_aimed_at(TAP.armed, entry)):
+        if CALL_HOOKS.watcher or (CALL_HOOKS.armed and _is_aimed_at(CALL_HOOKS.armed, entry)):
             return entry.prototype(lambda *args: self._invoke(entry, args, at)[0])
         return entry.prototype(at)
 
@@ -145,25 +145,25 @@ class Table:
             raise DriverError(entry.symbol, 0, "no such symbol in the installed library")
         if len(args) != len(entry.args):  # ctypes lets surplus arguments through.
             raise TypeError(f"{entry.symbol} takes {len(entry.args)} arguments, not {len(args)}")
-        if TAP.timing.stopwatch and not TAP.sparing.depth:
-            function = partial(TAP.timing.stopwatch, self, entry, function)
-        armed = TAP.armed
-        TAP.calls.add(entry.symbol)
-        TAP.slate.write(entry.symbol.encode())
+        if CALL_HOOKS.timing.stopwatch and not CALL_HOOKS.sparing.depth:
+            function = partial(CALL_HOOKS.timing.stopwatch, self, entry, function)
+        armed = CALL_HOOKS.armed
+        CALL_HOOKS.calls.add(entry.symbol)
+        CALL_HOOKS.crash_record.write(entry.symbol.encode())
         try:
             if armed and _is_aimed_at(armed, entry):
                 result = _inject(armed, Call(self, entry, function, list(args)))
-            elif TAP.watcher:
-                result = TAP.watcher(Call(self, entry, function, list(args)))
+            elif CALL_HOOKS.watcher:
+                result = CALL_HOOKS.watcher(Call(self, entry, function, list(args)))
             else:
                 result = function(*args)
             return result, entry.returns.code(result, args)
         finally:
-            TAP.slate.write(b"")
+            CALL_HOOKS.crash_record.write(b"")
 
 
 def _is_aimed_at(armed: Armed, entry: Entry) -> bool:
-    return armed.op in (entry.op, entry.op.partition(".")[0]) and not TAP.sparing.depth
+    return armed.op in (entry.op, entry.op.partition(".")[0]) and not CALL_HOOKS.sparing.depth
 
 
 def _inject(armed: Armed, call: Call) -> Any:

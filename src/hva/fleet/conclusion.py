@@ -13,23 +13,23 @@ from hva.fleet.findings import Charge, crossing_charges, gpu_charges, path_charg
 from hva.fleet.meetings import Meetings
 from hva.fleet.seating import rail_at
 from hva.fleet.sweep import Sweep
-from hva.gate.fabric import fabric_rails
 from hva.gate.plan import Step
-from hva.gate.scope import devices_of
-from hva.launch.steps import Runs, device_name
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.fleet import DIRECTIONS, GPU_MEMORY_CHECK, HOST_MEMORY_CHECK
 from hva.model.hosts import fold_hosts
 from hva.model.report import Entry
 from hva.model.result import Result
+from hva.placement.fabric import fabric_rails
+from hva.placement.scope import devices_of
+from hva.runner.steps import Runs, device_name
 
 _NO_PARTNER = "no partner was found on its rail"
 _NO_GPU_PARTNER = "its GPU's memory, for want of a sound path to another GPU"
 
 
 class Conclusion:
-    def __init__(self, draft: FleetDraft, sweep: Sweep, meetings: Meetings, seats: Mapping[Port, Seat]) -> None:
-        self._draft, self._sweep, self._passes, self._seats = draft, sweep, meetings.passes, seats
+    def __init__(self, draft: FleetDraft, sweep: Sweep, meetings: Meetings, slots: Mapping[Port, RankSlot]) -> None:
+        self._draft, self._sweep, self._passes, self._slots = draft, sweep, meetings.passes, slots
         reasons = meetings.reasons
         self._charges: dict[str, list[Charge]] = {
             HOST_MEMORY_CHECK: [*path_charges(sweep.evidence, reasons), *crossing_charges(sweep, reasons)],
@@ -41,18 +41,18 @@ class Conclusion:
         """A port has failed only if it is charged: its sound partners pass."""
         check, results = step.spec.id, {}
         charged = {port: charge.finding for charge in self._charges[check] for port in charge.ports}
-        for port, seat in self._seats.items():
-            if seat not in step.decisions or not step.decisions[seat].runs:
+        for port, slot in self._slots.items():
+            if slot not in step.decisions or not step.decisions[slot].runs:
                 continue
             if port in charged:
                 result = Result("fail", charged[port].summary, failed_by="comparison")
             else:
                 result = self._pass_of(port, check)
-            results[seat] = replace(result, rank=seat.rank, device=device_name(step.spec, seat))
-        decisions = {seat: each for seat, each in step.decisions.items() if seat in results or not each.runs}
-        for seat in step.decisions if not decisions else ():
-            decisions[seat], results[seat] = step.decisions[seat], Result("na", _NO_GPU_PARTNER, seat.rank)
-        unstarted = Step(step.spec, {seat: each for seat, each in decisions.items() if each.unmet_fails})
+            results[slot] = replace(result, rank=slot.rank, device=device_name(step.spec, slot))
+        decisions = {slot: each for slot, each in step.decisions.items() if slot in results or not each.runs}
+        for slot in step.decisions if not decisions else ():
+            decisions[slot], results[slot] = step.decisions[slot], Result("na", _NO_GPU_PARTNER, slot.rank)
+        unstarted = Step(step.spec, {slot: each for slot, each in decisions.items() if each.unmet_fails})
         results |= self._draft.with_parts(unstarted, Runs({}, 0, 0)).worst
         self._draft.survey.findings += [replace(each.finding, checks=(check,)) for each in self._charges[check]]
         return self._draft.record(Step(step.spec, decisions), Runs(results, 0, 0))
@@ -80,7 +80,7 @@ class Conclusion:
         """`lost` are hosts."""
         draft, sweep, settings = self._draft, self._sweep, self._draft.settings
         met = [port for port, contacts in sweep.evidence.contacts.items() if contacts or port in sweep.evidence.good]
-        reached = {*lost, *(self._seats[port].host for port in met)}
+        reached = {*lost, *(self._slots[port].host for port in met)}
         if not sweep.pair_count:
             draft.survey.findings.append(finding("nothing-paired", "the fabric", "no two ports could be paired"))
         elif apart := fold_hosts(facts.name for host, facts in draft.survey.facts.items() if host not in reached):
@@ -119,8 +119,10 @@ class Conclusion:
         sweep, survey = self._sweep, self._draft.survey
         alive = sweep.evidence.contacts
         good = [port for port in alive if port in sweep.evidence.good]
-        ranked = {(seat.host, str(rail_at(survey.facts[seat.host], seat))) for seat in survey.seats if not seat.extra}
-        paired = {(seat.host, port.nic) for port, seat in self._seats.items()}
+        ranked = {
+            (slot.host, str(rail_at(survey.facts[slot.host], slot))) for slot in survey.slots if not slot.extra_gpu
+        }
+        paired = {(slot.host, port.nic) for port, slot in self._slots.items()}
         left = [
             ((host, str(rail)), Port(facts.name, str(rail), ""), rail.port.active)
             for host, facts in survey.facts.items()

@@ -13,15 +13,15 @@ from hva.fleet.seating import gpu_at, rail_at
 from hva.gate.judge import undelivered
 from hva.gate.plan import Step
 from hva.gate.policy import Policy
-from hva.launch.draft import Draft
-from hva.launch.policies import platform_keys
-from hva.launch.steps import Runs
 from hva.model.environment import Environment
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.fleet import PAIR_CHECKS, Fleet
 from hva.model.hosts import fold_hosts
 from hva.model.report import Entry, Report
 from hva.model.result import Finding, Result
+from hva.runner.draft import Draft
+from hva.runner.policies import platform_keys
+from hva.runner.steps import Runs
 
 # An entry keeps this many passes that have nothing more to say.
 _PLAIN_PASSES = 64
@@ -38,8 +38,8 @@ class FleetDraft(Draft):
     def platform(self) -> Environment:
         """That of most hosts: the first may be the one that has lost its devices."""
         alike: dict[tuple[str, ...], list[Environment]] = {}
-        for seat, environment in self.survey.environments().items():
-            if seat.slot == 0:
+        for slot, environment in self.survey.environments().items():
+            if slot.worker_index == 0:
                 alike.setdefault(tuple(platform_keys(environment)), []).append(environment)
         return max(alike.values(), key=len)[0]
 
@@ -54,18 +54,18 @@ class FleetDraft(Draft):
         """Gives each failure that has none a finding, so that its part is listed and its host excluded."""
         results = dict(runs.worst)
         # A two-rank check fails here only for want of -n 2, which is no part's fault.
-        for seat, decision in step.decisions.items() if step.spec.ranks == 1 else ():
-            result = results.get(seat) or (undelivered(seat, decision) if decision.unmet_fails else None)
+        for slot, decision in step.decisions.items() if step.spec.ranks == 1 else ():
+            result = results.get(slot) or (undelivered(slot, decision) if decision.unmet_fails else None)
             if result and result.outcome in ("fail", "skip") and decision.check_class == "must_pass":
-                facts = self.survey.facts[seat.host]
+                facts = self.survey.facts[slot.host]
                 errors = [each for each in result.findings if each.severity == "error"]
                 named = any(host == facts.name for each in errors for host, _ in pieces(each.part))
                 if not named and all(map(blames_the_machine, errors)):
-                    present = {"gpu": facts.runtime.devices and gpu_at(facts, seat), "nic": rail_at(facts, seat)}
+                    present = {"gpu": facts.runtime.devices and gpu_at(facts, slot), "nic": rail_at(facts, slot)}
                     devices = [f"{facts.name}/{present[part]}" for part in step.spec.parts if present[part]]
                     part = either(devices) if devices and step.spec.scope != "host" else facts.name
                     unexplained = finding(_UNEXPLAINED, part, f"{step.spec.id}: {result.reason}", "observed")
-                    results[seat] = replace(result, findings=(*result.findings, unexplained))
+                    results[slot] = replace(result, findings=(*result.findings, unexplained))
         return Runs(results, runs.count, runs.failed)
 
     def heading(self) -> Report:
@@ -94,16 +94,16 @@ class FleetDraft(Draft):
         """A check's entry says that it was not covered, and not where. The sweep lists the pair checks itself."""
         counts: Counter[tuple[str, str]] = Counter()
         for step in self.plan.steps:
-            if step.spec.id not in PAIR_CHECKS and (running := {seat.host for seat in step.seats}):
-                idle = ((seat, each) for seat, each in step.decisions.items() if seat.host not in running)
-                why = {seat.host: each.unmet.reason for seat, each in idle if each.unmet and not each.unmet_fails}
+            if step.spec.id not in PAIR_CHECKS and (running := {slot.host for slot in step.slots}):
+                idle = ((slot, each) for slot, each in step.decisions.items() if slot.host not in running)
+                why = {slot.host: each.unmet.reason for slot, each in idle if each.unmet and not each.unmet_fails}
                 counts.update(why.items())
         hosts: dict[str, list[str]] = {}
         for (host, reason), count in counts.items():
             hosts.setdefault(f"{count} check(s) that other hosts run: {reason}", []).append(host)
         return {reason: fold_hosts(names) for reason, names in hosts.items()}
 
-    def _entry(self, step: Step, results: dict[Seat, Result]) -> Entry:
+    def _entry(self, step: Step, results: dict[RankSlot, Result]) -> Entry:
         entry = super()._entry(step, results)
         if entry.id in PAIR_CHECKS:
             entry = replace(entry, topology="two_node")

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from hva.files.hosts import MOST_HOSTS, parse_hosts
+from hva.files.storage import decode_text, read_input
 from hva.model.errors import UsageError
-from hva.model.hosts import MOST_HOSTS, fold_hosts, parse_hosts
-from hva.model.storage import decode_text, read_input
+from hva.model.hosts import fold_hosts
 
 # A file may describe a whole site, of which a run takes a part.
 _MOST_NAMED = 4 * MOST_HOSTS

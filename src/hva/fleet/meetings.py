@@ -8,16 +8,16 @@ from hva.fleet.seating import rail_at
 from hva.fleet.speed import Figure
 from hva.fleet.sweep import Side, Sweep
 from hva.gate.selection import time_limit
-from hva.gate.sharing import busy_seats
-from hva.launch.exercised import DeviceTally
+from hva.gate.sharing import busy_slots
 from hva.launch.session import Session
-from hva.launch.survey import Survey
 from hva.measure.doubts import receipt_of
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.fleet import DIRECTIONS, FLOW_ERRORS, GPU_ERRORS, GPU_MEMORY_CHECK, HOST_MEMORY_CHECK, Flow
 from hva.model.messages import Job, RunCheck, WorkerUse
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
+from hva.runner.exercised import DeviceTally
+from hva.runner.survey import Survey
 
 Results = tuple[Result, Result]
 
@@ -28,17 +28,17 @@ class Meetings:
         session: Session,
         survey: Survey,
         specs: Mapping[str, CheckSpec],
-        seats: Mapping[Port, Seat],
+        slots: Mapping[Port, RankSlot],
         sweep: Sweep,
         tally: DeviceTally,
     ) -> None:
         self._tally = tally
-        self._session, self._survey, self._specs, self._seats, self._sweep = session, survey, specs, seats, sweep
+        self._session, self._survey, self._specs, self._slots, self._sweep = session, survey, specs, slots, sweep
         # Each port's fastest pass, by check.
         self.passes: dict[str, dict[Port, Result]] = {HOST_MEMORY_CHECK: {}, GPU_MEMORY_CHECK: {}}
         # What a port said when it failed with a partner.
         self.reasons: dict[Pair, str] = {}
-        rails = {port: rail_at(survey.facts[seat.host], seat) for port, seat in seats.items()}
+        rails = {port: rail_at(survey.facts[slot.host], slot) for port, slot in slots.items()}
         rates = Counter((port.rail, rail.port.gbps) for port, rail in rails.items() if rail)
         self._usual_gbps = dict(key for key, _ in reversed(rates.most_common()))
 
@@ -54,7 +54,7 @@ class Meetings:
                 self._record(pair, HOST_MEMORY_CHECK, plain[pair], with_gpus=results[pair])
             else:
                 self._record(pair, checks[pair], results[pair])
-        self._sweep.lose({port.host for port, seat in self._seats.items() if seat.host in self._session.lost})
+        self._sweep.lose({port.host for port, slot in self._slots.items() if slot.host in self._session.lost})
 
     def _run(self, checks: Mapping[Pair, str]) -> dict[Pair, Results]:
         """Under `--repeat`, a pair's first failure stands."""
@@ -65,19 +65,21 @@ class Meetings:
             results |= {pair: (next(done).result, next(done).result) for pair in pairs}
             pairs = [pair for pair in pairs if all(result.outcome == "pass" for result in results[pair])]
         for pair, both in results.items():
-            self._tally.add({self._seats[port]: each for port, each in zip(pair, both, strict=True)}, paired=True)
+            self._tally.add({self._slots[port]: each for port, each in zip(pair, both, strict=True)}, paired=True)
         return results
 
     def _jobs(self, pair: Pair, check: str) -> list[Job]:
-        settings, spec, seats = self._session.settings, self._specs[check], [self._seats[port] for port in pair]
-        busy, limit_s = busy_seats(spec, seats), time_limit(spec, settings)
-        use: WorkerUse = "fresh" if settings.isolate == "all" else "kept" if settings.isolate == "none" else "warm"
+        settings, spec, slots = self._session.settings, self._specs[check], [self._slots[port] for port in pair]
+        busy, limit_s = busy_slots(spec, slots), time_limit(spec, settings)
+        use: WorkerUse = (
+            "new" if settings.isolate == "all" else "reuse_after_failure" if settings.isolate == "none" else "reuse"
+        )
         return [
-            Job(seat, RunCheck(check, None, role, busy.get(seat, "")), limit_s, use) for role, seat in enumerate(seats)
+            Job(slot, RunCheck(check, None, role, busy.get(slot, "")), limit_s, use) for role, slot in enumerate(slots)
         ]
 
     def _is_alive(self, pair: Pair) -> bool:
-        return not any(self._seats[port].host in self._session.lost for port in pair)
+        return not any(self._slots[port].host in self._session.lost for port in pair)
 
     def _record(self, pair: Pair, check: str, results: Results, with_gpus: Results | None = None) -> None:
         """`with_gpus` is how the pair's first try ended, if this is its second, in host memory alone."""

@@ -4,41 +4,41 @@ from collections.abc import Hashable, Iterator
 
 from hva.fleet.rails import match_rails
 from hva.fleet.seating import rail_at
-from hva.launch.survey import Survey
-from hva.model.facts import HostFacts, Seat
-from hva.model.fleet import OddOne
+from hva.model.facts import HostFacts, RankSlot
+from hva.model.fleet import Outlier
 from hva.model.hosts import fold_hosts
+from hva.runner.survey import Survey
 
 # What it is, among which devices it should be the same, and its value.
 _Trait = tuple[str, Hashable, object]
 
 
-def odd_ones(survey: Survey) -> tuple[OddOne, ...]:
+def odd_ones(survey: Survey) -> tuple[Outlier, ...]:
     """Of equally common values, the first host's is the usual one."""
     rails = match_rails(survey.facts, survey.config)
     seen: dict[tuple[str, Hashable], dict[str, list[str]]] = {}
-    for seat in survey.seats:
-        facts = survey.facts[seat.host]
-        for what, among, value in _traits(facts, seat, rails[seat.host]):
+    for slot in survey.slots:
+        facts = survey.facts[slot.host]
+        for what, among, value in _traits(facts, slot, rails[slot.host]):
             seen.setdefault((what, among), {}).setdefault(str(value or "unknown"), []).append(facts.name)
     odd: dict[tuple[str, str, str], list[str]] = {}
     for (what, _), values in seen.items():
         usual, *others = sorted(values, key=lambda value: -len(values[value]))
         for value in others:
             odd.setdefault((what, value, usual), []).extend(values[value])
-    return tuple(OddOne(*difference, fold_hosts(hosts)) for difference, hosts in odd.items())
+    return tuple(Outlier(*difference, fold_hosts(hosts)) for difference, hosts in odd.items())
 
 
-def _traits(facts: HostFacts, seat: Seat, rails: dict[str, str]) -> Iterator[_Trait]:
+def _traits(facts: HostFacts, slot: RankSlot, rails: dict[str, str]) -> Iterator[_Trait]:
     topology, runtime = facts.topology, facts.runtime
-    if seat.slot == 0:
+    if slot.worker_index == 0:
         yield "the kernel", None, topology.kernel
         yield "ROCm", None, runtime.rocm_version
         yield "CUDA", None, runtime.cuda_version
         yield "the number of GPUs", None, str(len(runtime.devices))
         yield from (("the GPU driver", gpu.vendor, gpu.driver_version) for gpu in topology.gpus)
-    if not seat.extra and (own := rail_at(facts, seat)):
-        rail, gid = rails.get(str(own), str(own)), own.port.gid(seat.placement.gid_index)
+    if not slot.extra_gpu and (own := rail_at(facts, slot)):
+        rail, gid = rails.get(str(own), str(own)), own.port.gid(slot.placement.gid_index)
         yield "NIC firmware", (own.nic.board_id, own.kind), own.nic.fw_ver
         yield "the NIC driver", own.nic.driver, own.nic.driver_version
         yield "the MTU", rail, own.port.mtu

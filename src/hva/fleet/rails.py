@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from hva.diagnose.table import finding
-from hva.gate.fabric import Rail, all_rails, auxiliary_ports, fabric_rails, selection
-from hva.gate.scope import devices_of
 from hva.model.facts import HostFacts
 from hva.model.result import Finding
 from hva.model.settings import Config
 from hva.model.topology import Topology
+from hva.placement.fabric import NicPort, all_rails, auxiliary_ports, fabric_rails, selection
+from hva.placement.scope import devices_of
 
 
 def match_rails(facts: Mapping[str, HostFacts], config: Config) -> dict[str, dict[str, str]]:
@@ -20,13 +20,13 @@ def match_rails(facts: Mapping[str, HostFacts], config: Config) -> dict[str, dic
     return {host: dict(zip(map(str, own), _rails_of(own, dict(usual)), strict=True)) for host, own in ports.items()}
 
 
-def _lasting_ports(topology: Topology, config: Config) -> list[Rail]:
+def _lasting_ports(topology: Topology, config: Config) -> list[NicPort]:
     """Virtual functions and their like come and go with a host's pods."""
     auxiliary = auxiliary_ports(topology, selection(topology, config))
     return [rail for rail in all_rails(topology) if str(rail) not in auxiliary]
 
 
-def _rails_of(ports: Sequence[Rail], usual: Mapping[str, object]) -> list[str]:
+def _rails_of(ports: Sequence[NicPort], usual: Mapping[str, object]) -> list[str]:
     """The PCI address comes first, because the kernel renumbers the NICs behind one that has left the bus."""
     by_place, names = {place: name for name, place in usual.items()}, list(map(str, ports))
     if len(by_place) == len(usual) and all(port.nic.bdf and _place(port) in by_place for port in ports):
@@ -34,7 +34,7 @@ def _rails_of(ports: Sequence[Rail], usual: Mapping[str, object]) -> list[str]:
     return list(usual) if len(names) == len(usual) and set(names) != set(usual) else names
 
 
-def _place(port: Rail) -> object:
+def _place(port: NicPort) -> object:
     return port.nic.bdf, port.port.number
 
 

@@ -27,7 +27,7 @@ class Round:
             self.busy |= {port, partner}
 
 
-class Rail:
+class PartnerPicker:
     """Chooses the partners of one rail's ports, for one round."""
 
     def __init__(self, ports: Sequence[Port], evidence: Evidence, current: Round) -> None:

@@ -8,28 +8,28 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hva.agent.loop import Loop
 from hva.diagnose.table import finding
 from hva.fleet.conclusion import Conclusion
 from hva.fleet.draft import FleetDraft
 from hva.fleet.meetings import Meetings
-from hva.fleet.seating import once_a_device, ports_of, rail_at, seat_ranks
+from hva.fleet.seating import once_a_device, place_fleet, ports_of, rail_at
 from hva.fleet.sweep import MOST_ROUNDS, Sweep
 from hva.gate.plan import Step
 from hva.gate.selection import select
-from hva.launch.diagnosis import Diagnosis
-from hva.launch.serials import read_serials
 from hva.launch.session import Session
 from hva.launch.starting import default_limit
-from hva.launch.suite import Ending, plan_run, run_to_report, take_turn
-from hva.launch.survey import look_at_hosts
-from hva.launch.watch import Watch
 from hva.model.errors import CommandError, LaunchError, UsageError
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.fleet import GPU_MEMORY_CHECK, HOST_MEMORY_CHECK, PAIR_CHECKS, Fleet
 from hva.model.hosts import fold_hosts
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
-from hva.run.loop import Loop
+from hva.runner.diagnosis import Diagnosis
+from hva.runner.serials import read_serials
+from hva.runner.suite import Ending, plan_run, run_to_report, take_turn
+from hva.runner.survey import look_at_hosts
+from hva.runner.watch import Watch
 from hva.views.console import Console
 
 # Experiments run one at a time. Beyond this many failures, a finding names the part and no cause.
@@ -86,18 +86,20 @@ class _Run:
         # What was under way when each host was lost.
         self._lost_in: dict[str, str] = {}
         # The ports of the sweep between which data arrived both ways.
-        self.working_pairs: list[tuple[Seat, Seat]] = []
+        self.working_pairs: list[tuple[RankSlot, RankSlot]] = []
 
     def plan(self, loop: Loop, selected: Sequence[CheckSpec]) -> None:
         draft, settings = self._draft, self._session.settings
         self._console.busy("looking at the hosts")
         draft.survey = survey = look_at_hosts(self._session)
-        seat_ranks(survey, settings)
+        place_fleet(survey, settings)
         if settings.rank_per_nic:
-            own = [seat for seat in survey.seats if not seat.extra]
-            draft.settings = replace(settings, ranks=len(own), ranks_per_host=1 + max(seat.slot for seat in own))
-        if unseated := set(self._session.hosts) - survey.facts.keys():
-            draft.untested("it lacks a device that the flags name", fold_hosts(unseated))
+            own = [slot for slot in survey.slots if not slot.extra_gpu]
+            draft.settings = replace(
+                settings, ranks=len(own), ranks_per_host=1 + max(slot.worker_index for slot in own)
+            )
+        if unplaced := set(self._session.hosts) - survey.facts.keys():
+            draft.untested("it lacks a device that the flags name", fold_hosts(unplaced))
         plan_run(self._session, draft, selected, partial(take_turn, loop))
         draft.plan = with_fields(draft.plan, steps=tuple(map(once_a_device, draft.plan.steps)))
         self._console.begin(draft.heading(), draft.plan.categories)
@@ -116,34 +118,34 @@ class _Run:
         if HOST_MEMORY_CHECK not in steps:
             draft.untested(f"the filters leave {HOST_MEMORY_CHECK} out", "the fabric")
             return
-        with_gpus = set(steps[GPU_MEMORY_CHECK].seats if GPU_MEMORY_CHECK in steps else ())
-        seats = ports_of(draft.survey, steps[HOST_MEMORY_CHECK].seats, with_gpus, options.groups)
+        with_gpus = set(steps[GPU_MEMORY_CHECK].slots if GPU_MEMORY_CHECK in steps else ())
+        slots = ports_of(draft.survey, steps[HOST_MEMORY_CHECK].slots, with_gpus, options.groups)
         share = settings.config.sibling_share
-        sweep = Sweep(list(seats), seed=settings.seed, all_pairs=options.all_pairs, sibling_share=share)
+        sweep = Sweep(list(slots), seed=settings.seed, all_pairs=options.all_pairs, sibling_share=share)
         specs = {name: replace(step.spec, ranks=2) for name, step in steps.items()}
-        meetings = Meetings(self._session, draft.survey, specs, seats, sweep, draft.tally)
+        meetings = Meetings(self._session, draft.survey, specs, slots, sweep, draft.tally)
         families: dict[str | None, set[str]] = {}
-        for port, seat in seats.items() if options.cross_rail else ():
-            rail = rail_at(draft.survey.facts[seat.host], seat)
+        for port, slot in slots.items() if options.cross_rail else ():
+            rail = rail_at(draft.survey.facts[slot.host], slot)
             families.setdefault(rail and rail.port.link_layer, set()).add(port.rail)
         try:
             for pairs in chain(sweep.rounds(), sweep.cross_rail_rounds(list(families.values()))):
                 self._begin(f"round {sweep.round_count} of the sweep")
                 meetings.hold(pairs)
         except CommandError:
-            Conclusion(draft, sweep, meetings, seats).cut_short()
+            Conclusion(draft, sweep, meetings, slots).cut_short()
             raise
         if options.cross_rail and not sweep.crossings:
             why = "--cross-rail needs two hosts with sound ports on two rails"
             draft.untested(why, "routes between rails")
             draft.survey.findings.append(finding("request-unmet", "routes between rails", why))
         self.working_pairs = [
-            (seats[port], seats[partner])
+            (slots[port], slots[partner])
             for port, contacts in sweep.evidence.contacts.items()
             for partner, contact in contacts.items()
             if port < partner and not contact.failed
         ]
-        conclusion = Conclusion(draft, sweep, meetings, seats)
+        conclusion = Conclusion(draft, sweep, meetings, slots)
         for step in steps.values():
             entry = conclusion.record(self._without_the_lost(step))
             self._console.entry(entry)
@@ -168,8 +170,8 @@ class _Run:
         self._lost_in = dict.fromkeys(self._session.lost, self._stage) | self._lost_in
 
     def _without_the_lost(self, step: Step) -> Step:
-        """Raises LaunchError if no seat is left."""
+        """Raises LaunchError if no slot is left."""
         alive = set(self._session.hosts)
-        if decisions := {seat: each for seat, each in step.decisions.items() if seat.host in alive}:
+        if decisions := {slot: each for slot, each in step.decisions.items() if slot.host in alive}:
             return Step(step.spec, decisions)
         raise LaunchError(f"every host that has a rank was lost: {fold_hosts(self._session.lost)}")

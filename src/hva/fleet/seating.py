@@ -8,18 +8,18 @@ from msgspec.structs import replace
 from hva.diagnose.table import finding
 from hva.fleet.evidence import Port
 from hva.fleet.rails import lacking_gpus, lacking_ports, match_rails
-from hva.gate.fabric import Rail
-from hva.gate.placement import place, place_on_each_port, placement_findings
 from hva.gate.plan import Step
-from hva.gate.ports import port_findings
-from hva.gate.rails import fabric_of
-from hva.launch.survey import Survey
 from hva.model.errors import UsageError
-from hva.model.facts import HostFacts, Placement, Seat
+from hva.model.facts import HostFacts, Placement, RankSlot
 from hva.model.settings import Settings
+from hva.placement.fabric import NicPort
+from hva.placement.ports import port_findings
+from hva.placement.rails import fabric_of
+from hva.placement.ranks import place, place_on_each_port, placement_findings
+from hva.runner.survey import Survey
 
 
-def seat_ranks(survey: Survey, settings: Settings) -> None:
+def place_fleet(survey: Survey, settings: Settings) -> None:
     """A host that lacks what the flags name is a finding, and leaves the survey. Raises UsageError if all do."""
     refusals, rank = {}, 0
     for index, host in enumerate(settings.hosts):
@@ -37,10 +37,16 @@ def seat_ranks(survey: Survey, settings: Settings) -> None:
         except UsageError as refusal:
             refusals[host] = refusal
             continue
-        survey.seats += [Seat(rank=rank + slot, host=host, slot=slot, placement=each) for slot, each in enumerate(own)]
-        survey.seats += [Seat(rank=rank, host=host, slot=slot, placement=each, extra=True) for slot, each in others]
+        survey.slots += [
+            RankSlot(rank=rank + worker_index, host=host, worker_index=worker_index, placement=each)
+            for worker_index, each in enumerate(own)
+        ]
+        survey.slots += [
+            RankSlot(rank=rank, host=host, worker_index=worker_index, placement=each, extra_gpu=True)
+            for worker_index, each in others
+        ]
         rank += len(own)
-    if not survey.seats:
+    if not survey.slots:
         raise next(iter(refusals.values()))
     for host, error in refusals.items():
         survey.findings.append(finding("host-unlike-the-flags", survey.facts.pop(host).name, str(error)))
@@ -48,8 +54,8 @@ def seat_ranks(survey: Survey, settings: Settings) -> None:
 
 
 def _add_what_hosts_lack(survey: Survey, settings: Settings) -> None:
-    own = (seat for seat in survey.seats if not seat.extra)
-    used = {(seat.host, str(rail)) for seat in own if (rail := rail_at(survey.facts[seat.host], seat))}
+    own = (slot for slot in survey.slots if not slot.extra_gpu)
+    used = {(slot.host, str(rail)) for slot in own if (rail := rail_at(survey.facts[slot.host], slot))}
     lacking = [
         *lacking_ports(survey.facts, settings.config, used),
         *lacking_gpus(survey.facts, math.inf if settings.rank_per_nic else settings.ranks_per_host),
@@ -69,35 +75,35 @@ def once_a_device(step: Step) -> Step:
     """Ranks may share a GPU. Two copies of a check on it would disturb each other, and prove no more than one."""
     if not step.spec.parts:
         return step
-    first: dict[object, Seat] = {}
-    for seat in step.decisions:
-        devices = {"gpu": seat.placement.gpu, "nic": (seat.placement.hca, seat.placement.port)}
-        first.setdefault((seat.host, *map(devices.get, step.spec.parts)), seat)
-    return Step(step.spec, {seat: step.decisions[seat] for seat in first.values()})
+    first: dict[object, RankSlot] = {}
+    for slot in step.decisions:
+        devices = {"gpu": slot.placement.gpu, "nic": (slot.placement.hca, slot.placement.port)}
+        first.setdefault((slot.host, *map(devices.get, step.spec.parts)), slot)
+    return Step(step.spec, {slot: step.decisions[slot] for slot in first.values()})
 
 
-def rail_at(facts: HostFacts, seat: Seat) -> Rail | None:
-    nic = facts.topology.nic(seat.placement.hca)
-    port = nic.port(seat.placement.port) if nic else None
-    return Rail(nic, port) if nic and port else None
+def rail_at(facts: HostFacts, slot: RankSlot) -> NicPort | None:
+    nic = facts.topology.nic(slot.placement.hca)
+    port = nic.port(slot.placement.port) if nic else None
+    return NicPort(nic, port) if nic and port else None
 
 
-def gpu_at(facts: HostFacts, seat: Seat) -> str:
-    return facts.runtime.label(seat.placement.gpu)
+def gpu_at(facts: HostFacts, slot: RankSlot) -> str:
+    return facts.runtime.label(slot.placement.gpu)
 
 
 def ports_of(
-    survey: Survey, seats: Sequence[Seat], with_gpus: Collection[Seat], groups: Mapping[str, str]
-) -> dict[Port, Seat]:
+    survey: Survey, slots: Sequence[RankSlot], with_gpus: Collection[RankSlot], groups: Mapping[str, str]
+) -> dict[Port, RankSlot]:
     """Where there is no other host, all ports of a link layer are one rail."""
-    rails, alone = match_rails(survey.facts, survey.config), len({seat.host for seat in seats}) == 1
-    ports: dict[tuple[str, str], tuple[Port, Seat]] = {}
-    for seat in seats:
-        facts = survey.facts[seat.host]
-        if own := rail_at(facts, seat):
-            rail = own.port.link_layer or "unknown" if alone else rails[seat.host].get(str(own), str(own))
-            gpu = gpu_at(facts, seat) if seat in with_gpus else ""
+    rails, alone = match_rails(survey.facts, survey.config), len({slot.host for slot in slots}) == 1
+    ports: dict[tuple[str, str], tuple[Port, RankSlot]] = {}
+    for slot in slots:
+        facts = survey.facts[slot.host]
+        if own := rail_at(facts, slot):
+            rail = own.port.link_layer or "unknown" if alone else rails[slot.host].get(str(own), str(own))
+            gpu = gpu_at(facts, slot) if slot in with_gpus else ""
             ports.setdefault(
-                (seat.host, str(own)), (Port(facts.name, str(own), rail, groups.get(seat.host, ""), gpu), seat)
+                (slot.host, str(own)), (Port(facts.name, str(own), rail, groups.get(slot.host, ""), gpu), slot)
             )
     return dict(ports.values())

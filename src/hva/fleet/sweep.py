@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hva.fleet.evidence import Evidence, Pair, Port, by_rail
 from hva.fleet.pairing import all_pairs_rounds, cross_rail_rounds, opening_rounds
-from hva.fleet.retries import Rail, Round
+from hva.fleet.retries import PartnerPicker, Round
 from hva.fleet.speed import Figure, Speeds
 from hva.model.fleet import DIRECTIONS, Direction, Flow
 
@@ -122,6 +122,6 @@ class Sweep:
             rail.complete_coverage()
         return current.pairs
 
-    def _rails(self, evidence: Evidence, current: Round) -> list[Rail]:
+    def _rails(self, evidence: Evidence, current: Round) -> list[PartnerPicker]:
         in_order = (port for port in self.evidence.contacts if port in evidence.contacts)
-        return [Rail(ports, evidence, current) for ports in by_rail(in_order)]
+        return [PartnerPicker(ports, evidence, current) for ports in by_rail(in_order)]

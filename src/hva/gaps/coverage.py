@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from hva.agent.loop import Loop
 from hva.gaps.records import calls_in, shipped_records
-from hva.launch.catalogue import describe_checks
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
-from hva.launch.steps import run_check
-from hva.launch.survey import Needs, survey_hosts
 from hva.model.report import Report
 from hva.model.result import Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 from hva.model.units import KiB
-from hva.run.loop import Loop
+from hva.runner.catalogue import describe_checks
+from hva.runner.steps import run_check
+from hva.runner.survey import Needs, survey_hosts
 
 
 def recorded_calls(settings: Settings, reports: Sequence[Report]) -> tuple[dict[str, set[str]], list[str]]:
@@ -44,9 +44,9 @@ def recorded_calls(settings: Settings, reports: Sequence[Report]) -> tuple[dict[
 
 def _simulate(loop: Loop, settings: Settings, specs: Sequence[CheckSpec]) -> dict[str, Result]:
     with Session(loop, settings) as session:
-        seats, needs = survey_hosts(session).seats, Needs(session)
-        runnable = [spec for spec in specs if not needs.first_unmet(spec.needs, seats)]
-        return {spec.id: run_check(session, spec, seats)[seats[0]] for spec in runnable}
+        slots, needs = survey_hosts(session).slots, Needs(session)
+        runnable = [spec for spec in specs if not needs.first_unmet(spec.needs, slots)]
+        return {spec.id: run_check(session, spec, slots)[slots[0]] for spec in runnable}
 
 
 def _why_uncounted(check_id: str, reasons: Sequence[str]) -> str:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from hva.files.storage import decode_text, read_input
 from hva.gaps.names import API_NAME, exercised_as, may_be_call, plain
 from hva.gaps.source import Found, Site, scan_source
 from hva.model.errors import UsageError
-from hva.model.storage import decode_text, read_input
 from hva.model.units import MiB
 
 _SOURCE = re.compile(r".*\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|hxx|hip|inc|inl|ipp|go|rs|py|pyx|pxd)(\.in)?", re.IGNORECASE)

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from hva.gate.keys import NIC_KEYS
 from hva.model.environment import Environment
+from hva.placement.keys import NIC_KEYS
 
 _OPERATORS = {
     ">=": operator.ge,

@@ -1,4 +1,4 @@
-"""Turns the results of one check on all its seats into its entry in the report."""
+"""Turns the results of one check on all its slots into its entry in the report."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from hva.gate.plan import Decision, Step, neutral_status
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.report import Entry, Status
 from hva.model.result import Outcome, Result
 from hva.model.settings import Settings
@@ -24,7 +24,7 @@ def reduce_outcomes(outcomes: Iterable[Outcome]) -> Outcome:
 
 @dataclass(frozen=True)
 class _Judgement:
-    """Of the seats that a check has the same expectation on."""
+    """Of the slots that a check has the same expectation on."""
 
     decision: Decision
     status: Status
@@ -40,15 +40,15 @@ class _Judgement:
         return self.gate_fail, self.took_part, _ORDER.index(self.status), self.note != _KNOWN_FAILURE
 
 
-def judge(step: Step, delivered: Mapping[Seat, Result], settings: Settings, api: str) -> Entry:
-    """A seat that should have run the check and isn't in `delivered` fails it."""
-    running = set(step.seats)
+def judge(step: Step, delivered: Mapping[RankSlot, Result], settings: Settings, api: str) -> Entry:
+    """A slot that should have run the check and isn't in `delivered` fails it."""
+    running = set(step.slots)
     results: list[Result] = []
     groups: dict[tuple[str, str], list[tuple[Decision, Result]]] = {}
     judgements = []
-    for seat, decision in step.decisions.items():
-        if seat in running or decision.unmet_fails:
-            results.append(delivered.get(seat) or undelivered(seat, decision))
+    for slot, decision in step.decisions.items():
+        if slot in running or decision.unmet_fails:
+            results.append(delivered.get(slot) or undelivered(slot, decision))
             groups.setdefault((decision.check_class, decision.row.expected), []).append((decision, results[-1]))
         elif not decision.runs:
             judgements.append(_not_run(decision))
@@ -91,10 +91,10 @@ def _in_brief(result: Result) -> Result:
     return replace(result, calls=(), oracles=(), gpus=(), ports=(), rerun=result.rerun and _in_brief(result.rerun))
 
 
-def undelivered(seat: Seat, decision: Decision) -> Result:
+def undelivered(slot: RankSlot, decision: Decision) -> Result:
     if decision.unmet is None:
-        return Result("fail", "no result arrived", rank=seat.rank, synth="missing")
-    return Result("fail" if decision.unmet.kind == "broken" else "skip", decision.unmet.reason, rank=seat.rank)
+        return Result("fail", "no result arrived", rank=slot.rank, synth="missing")
+    return Result("fail" if decision.unmet.kind == "broken" else "skip", decision.unmet.reason, rank=slot.rank)
 
 
 def _not_run(decision: Decision) -> _Judgement:

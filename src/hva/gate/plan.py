@@ -1,4 +1,4 @@
-"""Decides, for each check on each seat, whether it runs and what is expected of it."""
+"""Decides, for each check on each slot, whether it runs and what is expected of it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from hva.gate.conditions import Term
 from hva.gate.policy import Policy, Row
 from hva.gate.selection import demanded
 from hva.model.environment import Environment
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.settings import CheckClass, Settings
 from hva.model.spec import CheckSpec, Unmet
 
@@ -36,13 +36,13 @@ class Decision:
 @dataclass(frozen=True)
 class Step:
     spec: CheckSpec
-    decisions: Mapping[Seat, Decision]
+    decisions: Mapping[RankSlot, Decision]
 
     @property
-    def seats(self) -> list[Seat]:
+    def slots(self) -> list[RankSlot]:
         """Where it runs. A pair runs whole or not at all."""
-        seats = [seat for seat, decision in self.decisions.items() if decision.runs]
-        return seats if len(seats) >= self.spec.ranks else []
+        slots = [slot for slot, decision in self.decisions.items() if decision.runs]
+        return slots if len(slots) >= self.spec.ranks else []
 
 
 @dataclass(frozen=True)
@@ -56,17 +56,17 @@ class Plan:
     @property
     def categories(self) -> list[str]:
         """That of each check that is to run."""
-        return [step.spec.category for step in self.steps if step.seats]
+        return [step.spec.category for step in self.steps if step.slots]
 
 
-def seats_for(spec: CheckSpec, seats: Sequence[Seat]) -> list[Seat]:
-    """The seats that take part in a check; none if it needs another number of ranks."""
-    own = [seat for seat in seats if not seat.extra]
+def slots_for(spec: CheckSpec, slots: Sequence[RankSlot]) -> list[RankSlot]:
+    """The slots that take part in a check; none if it needs another number of ranks."""
+    own = [slot for slot in slots if not slot.extra_gpu]
     if spec.ranks > 1:
         return own if len(own) == spec.ranks else []
     if spec.scope == "host":
-        return [seat for seat in own if seat.slot == 0]
-    return list(seats) if spec.scope == "gpu" else own
+        return [slot for slot in own if slot.worker_index == 0]
+    return list(slots) if spec.scope == "gpu" else own
 
 
 def may_run(spec: CheckSpec, policy: Policy | None) -> bool:
@@ -77,13 +77,13 @@ def may_run(spec: CheckSpec, policy: Policy | None) -> bool:
 def make_plan(
     specs: Sequence[CheckSpec],
     policy: Policy | None,
-    environments: Mapping[Seat, Environment],
-    unmet: Mapping[tuple[str, Seat], Unmet],
+    environments: Mapping[RankSlot, Environment],
+    unmet: Mapping[tuple[str, RankSlot], Unmet],
     settings: Settings,
     *,
     pairing: bool = True,
 ) -> Plan:
-    """`unmet` holds the first unmet need of a check, by its id and seat. Without `pairing`, no two ranks are a pair."""
+    """`unmet` holds the first unmet need of a check, by its id and slot. Without `pairing`, no two ranks are a pair."""
     steps, unlisted, unpaired = [], [], []
     # Each version that is unknown, and whether its device or runtime is there.
     unknown: dict[str, bool] = {}
@@ -92,12 +92,12 @@ def make_plan(
         if not rows:
             unlisted.append(spec.id)
             continue
-        if seats := seats_for(spec, list(environments)) if pairing or spec.ranks == 1 else []:
+        if slots := slots_for(spec, list(environments)) if pairing or spec.ranks == 1 else []:
             decisions = {
-                seat: _decide(rows, environments[seat], unmet.get((spec.id, seat)), settings) for seat in seats
+                slot: _decide(rows, environments[slot], unmet.get((spec.id, slot)), settings) for slot in slots
             }
             decisions |= {
-                seat: replace(decisions[seat], foreign=True) for seat in seats if _is_foreign(spec, environments[seat])
+                slot: replace(decisions[slot], foreign=True) for slot in slots if _is_foreign(spec, environments[slot])
             }
         else:
             decisions = _without_partner(rows, environments, settings)
@@ -105,13 +105,13 @@ def make_plan(
             settings.filter_class in (None, decision.check_class) for decision in decisions.values()
         ):
             continue
-        if not seats and not any(decision.unmet_fails for decision in decisions.values()):
+        if not slots and not any(decision.unmet_fails for decision in decisions.values()):
             unpaired.append(spec.id)
             continue
         steps.append(Step(spec, decisions))
-        for term, seat in ((term, seat) for row in rows for term in row.terms for seat in seats):
-            if term.is_unknown(environments[seat]):
-                unknown[term.subject] = unknown.get(term.subject) or term.is_unreadable(environments[seat])
+        for term, slot in ((term, slot) for row in rows for term in row.terms for slot in slots):
+            if term.is_unknown(environments[slot]):
+                unknown[term.subject] = unknown.get(term.subject) or term.is_unreadable(environments[slot])
 
     notes = [
         f"the {subject} version is unknown, so every `when` term on it is false" + ", except in a MUST_PASS row" * there
@@ -132,14 +132,14 @@ def _is_foreign(spec: CheckSpec, environment: Environment) -> bool:
 
 
 def _without_partner(
-    rows: Sequence[Row], environments: Mapping[Seat, Environment], settings: Settings
-) -> dict[Seat, Decision]:
+    rows: Sequence[Row], environments: Mapping[RankSlot, Environment], settings: Settings
+) -> dict[RankSlot, Decision]:
     """Decides a two-rank check on each host's first rank, where it would run. --strict fails one that a row names."""
     decisions = {}
-    for seat, environment in environments.items():
-        if seat.slot == 0 and (decision := _decide(rows, environment, None, settings)).runs:
+    for slot, environment in environments.items():
+        if slot.worker_index == 0 and (decision := _decide(rows, environment, None, settings)).runs:
             fails = settings.strict and decision.check_class == "must_pass" and decision.row.exact
-            decisions[seat] = Decision(decision.check_class, decision.row, unmet=_NO_PARTNER, unmet_fails=fails)
+            decisions[slot] = Decision(decision.check_class, decision.row, unmet=_NO_PARTNER, unmet_fails=fails)
     return decisions
 
 

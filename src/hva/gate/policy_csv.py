@@ -7,11 +7,11 @@ import hashlib
 import re
 from collections.abc import Iterator
 
+from hva.files.storage import decode_text
 from hva.gate.conditions import parse_when
 from hva.gate.policy import Policy, Row
 from hva.model.errors import UsageError, near_misses
 from hva.model.settings import CheckClass
-from hva.model.storage import decode_text
 
 COLUMNS = ("test", "class", "when", "expected", "ticket", "reason")
 

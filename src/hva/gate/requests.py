@@ -10,7 +10,7 @@ from hva.gate.policy import Policy, Row
 from hva.gate.selection import passes_filters, within_level
 from hva.model.environment import Environment
 from hva.model.errors import near_misses
-from hva.model.facts import HostFacts, Seat
+from hva.model.facts import HostFacts, RankSlot
 from hva.model.report import Entry, Gap
 from hva.model.result import Finding
 from hva.model.settings import Settings
@@ -79,24 +79,24 @@ def _left_alone(step: Step, entry: Entry, hosts: Mapping[int, str]) -> Iterator[
     for result in entry.results:
         if result.outcome == "na":
             yield "/".join(filter(None, (hosts[result.rank], result.device))), result.reason
-    for seat, decision in step.decisions.items():
+    for slot, decision in step.decisions.items():
         if decision.unmet and decision.unmet.kind == "software" and not decision.unmet_fails:
-            yield hosts[seat.rank], decision.unmet.reason
+            yield hosts[slot.rank], decision.unmet.reason
 
 
 def unused_nics(plan: Plan, facts: Mapping[str, HostFacts], settings: Settings) -> list[Finding]:
     """Each NIC that --hca names and that no check can use. A filter may ask only for what it lacks."""
     steps = [step for step in plan.steps if "nic" in step.spec.parts and settings.sysroot is None]
-    decisions = [(seat, each) for step in steps for seat, each in step.decisions.items()]
-    tried = {(seat.host, seat.placement.hca) for seat, each in decisions if each.runs or each.unmet_fails}
-    unused: dict[Seat, str] = {}
-    for seat, decision in decisions:
-        named = seat.placement.hca_source == "user" and (seat.host, seat.placement.hca) not in tried
+    decisions = [(slot, each) for step in steps for slot, each in step.decisions.items()]
+    tried = {(slot.host, slot.placement.hca) for slot, each in decisions if each.runs or each.unmet_fails}
+    unused: dict[RankSlot, str] = {}
+    for slot, decision in decisions:
+        named = slot.placement.hca_source == "user" and (slot.host, slot.placement.hca) not in tried
         if named and decision.unmet and (decision.unmet.kind == "withheld" or not settings.filtered):
-            unused.setdefault(seat, decision.unmet.reason)
+            unused.setdefault(slot, decision.unmet.reason)
     return [
-        finding("request-unmet", f"{facts[seat.host].name}/{seat.placement.hca}", f"no check can use it: {why}")
-        for seat, why in unused.items()
+        finding("request-unmet", f"{facts[slot.host].name}/{slot.placement.hca}", f"no check can use it: {why}")
+        for slot, why in unused.items()
     ]
 
 

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from hva.gate.fabric import fabric_rails
-from hva.gate.plan import seats_for
-from hva.gate.scope import devices_of
-from hva.model.facts import HostFacts, Seat
+from hva.gate.plan import slots_for
+from hva.model.facts import HostFacts, RankSlot
 from hva.model.settings import Config
 from hva.model.sharing import Devices, GpuLoad
 from hva.model.spec import CheckSpec
 from hva.model.topology import RdmaNic
 from hva.model.units import GiB, MiB
+from hva.placement.fabric import fabric_rails
+from hva.placement.scope import devices_of
 
-# A check works on other GPUs than its seat's if it, or one of its faults, has a need whose name starts so.
+# A check works on other GPUs than its slot's if it, or one of its faults, has a need whose name starts so.
 _PEER_NEED = "gpu.peer"
 # Likewise, a check that asks for no NIC puts one to work where it finds one.
 _NIC_NEED = "a usable RDMA port"
@@ -30,26 +30,28 @@ def _reaches_every_gpu(spec: CheckSpec) -> bool:
     return spec.scope == "host" or not spec.parts or any(need.startswith(_PEER_NEED) for need in needs)
 
 
-def gpus_used(specs: Sequence[CheckSpec], seats: Sequence[Seat], facts: Mapping[str, HostFacts]) -> dict[str, set[int]]:
+def gpus_used(
+    specs: Sequence[CheckSpec], slots: Sequence[RankSlot], facts: Mapping[str, HostFacts]
+) -> dict[str, set[int]]:
     """The ordinals on each host."""
     used: dict[str, set[int]] = {host: set() for host in facts}
     for spec in filter(touches_gpu, specs):
         everywhere = _reaches_every_gpu(spec)
-        for seat in seats_for(spec, seats):
-            listed = set(range(len(facts[seat.host].runtime.devices)))
-            used[seat.host] |= listed if everywhere else listed & {seat.placement.gpu}
+        for slot in slots_for(spec, slots):
+            listed = set(range(len(facts[slot.host].runtime.devices)))
+            used[slot.host] |= listed if everywhere else listed & {slot.placement.gpu}
     return used
 
 
 def nics_used(
-    specs: Sequence[CheckSpec], seats: Sequence[Seat], facts: Mapping[str, HostFacts], config: Config
+    specs: Sequence[CheckSpec], slots: Sequence[RankSlot], facts: Mapping[str, HostFacts], config: Config
 ) -> dict[str, set[str]]:
     """The names on each host."""
     used: dict[str, set[str]] = {host: set() for host in facts}
     for spec in (spec for spec in specs if "nic" in spec.parts or any(_NIC_NEED in each.needs for each in spec.faults)):
-        for seat in seats_for(spec, seats):
-            used[seat.host] |= {seat.placement.hca} if seat.placement.hca else set()
-            used[seat.host] |= fabric_nics(facts[seat.host], config) if spec.scope == "host" else set()
+        for slot in slots_for(spec, slots):
+            used[slot.host] |= {slot.placement.hca} if slot.placement.hca else set()
+            used[slot.host] |= fabric_nics(facts[slot.host], config) if spec.scope == "host" else set()
     return used
 
 
@@ -100,14 +102,14 @@ def _memory(load: GpuLoad) -> int:
     return sum(process.memory or 0 for process in load.processes) if load.memory is None else load.memory
 
 
-def busy_seats(spec: CheckSpec, seats: Sequence[Seat]) -> dict[Seat, str]:
-    """The seats on which the check would meet a busy GPU, and why. A pair meets it together."""
+def busy_slots(spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, str]:
+    """The slots on which the check would meet a busy GPU, and why. A pair meets it together."""
     if not touches_gpu(spec):
         return {}
     busy = {
-        seat: reason
-        for seat in seats
-        for ordinal, reason in reversed(seat.busy_gpus)
-        if ordinal == seat.placement.gpu or _reaches_every_gpu(spec)
+        slot: reason
+        for slot in slots
+        for ordinal, reason in reversed(slot.busy_gpus)
+        if ordinal == slot.placement.gpu or _reaches_every_gpu(spec)
     }
-    return dict.fromkeys(seats, next(iter(busy.values()))) if busy and spec.ranks > 1 else busy
+    return dict.fromkeys(slots, next(iter(busy.values()))) if busy and spec.ranks > 1 else busy

@@ -66,9 +66,9 @@ class _Judge:
         self._excuses = Excuses(facts, failures, report.config["expect"].get("gpus", 0))
         # Whether each check that could not start is excused, by its id and the reason that it fails with.
         self._unstarted = {
-            (step.spec.id, decision.unmet.reason): self._excuses.covers_need(step.spec, seat, decision.unmet)
+            (step.spec.id, decision.unmet.reason): self._excuses.covers_need(step.spec, slot, decision.unmet)
             for step in plan.steps
-            for seat, decision in step.decisions.items()
+            for slot, decision in step.decisions.items()
             if decision.unmet
         }
 
@@ -92,9 +92,9 @@ class _Judge:
     def _asked(self, job: Job) -> str:
         match job.task:
             case JudgeNeed(name) if name.startswith("gpu"):
-                return _gpu(self._facts, job.seat.placement.gpu)
+                return _gpu(self._facts, job.slot.placement.gpu)
             case JudgeNeed():
-                return job.seat.placement.hca or ""
+                return job.slot.placement.hca or ""
             case DetectGpus() | ReadOccupancy():
                 return "GPU driver"
         return ""

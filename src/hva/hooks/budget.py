@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hva.run.processes import DEATH_WAIT_S
+from hva.agent.processes import DEATH_WAIT_S
 
 
 @dataclass(frozen=True)

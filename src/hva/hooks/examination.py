@@ -10,6 +10,9 @@ from io import StringIO
 
 from msgspec.structs import replace
 
+from hva.agent import processes
+from hva.agent.channel import Channel
+from hva.agent.loop import Loop
 from hva.gate.policy import Policy
 from hva.gate.selection import select
 from hva.hooks.answer import Answer
@@ -18,20 +21,17 @@ from hva.hooks.budget import Budget
 from hva.hooks.room import Room
 from hva.hooks.session import HurriedSession
 from hva.launch.agents import fork_agent
-from hva.launch.catalogue import describe_checks
-from hva.launch.draft import Draft
 from hva.launch.interrupts import interruptible
-from hva.launch.policies import chosen_policy
-from hva.launch.report_file import UNFINISHED
-from hva.launch.serials import read_serials, with_serials
-from hva.launch.suite import check_machine
 from hva.model.errors import CommandError
 from hva.model.facts import HostFacts
 from hva.model.report import Report
 from hva.model.settings import Settings
-from hva.run import processes
-from hva.run.channel import Channel
-from hva.run.loop import Loop
+from hva.runner.catalogue import describe_checks
+from hva.runner.draft import Draft
+from hva.runner.policies import chosen_policy
+from hva.runner.report_file import UNFINISHED
+from hva.runner.serials import read_serials, with_serials
+from hva.runner.suite import check_machine
 from hva.views.console import Console
 from hva.views.terminal import Terminal
 

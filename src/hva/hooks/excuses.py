@@ -6,7 +6,7 @@ from signal import SIGKILL, SIGTERM
 from hva.diagnose.limits import limit_reached
 from hva.diagnose.table import blames_the_machine
 from hva.hooks.session import Failure
-from hva.model.facts import HostFacts, Seat
+from hva.model.facts import HostFacts, RankSlot
 from hva.model.messages import DetectGpus, JudgeNeed, ReadMachine, RunCheck, RunExperiment
 from hva.model.result import STARTING, Finding, Result
 from hva.model.spec import CheckSpec, Unmet
@@ -58,11 +58,11 @@ class Excuses:
         """The failure as its worker gave it, before any diagnosis. None if the check didn't run."""
         return self._runs.get((check, result.reason))
 
-    def covers_need(self, spec: CheckSpec, seat: Seat, unmet: Unmet) -> bool:
+    def covers_need(self, spec: CheckSpec, slot: RankSlot, unmet: Unmet) -> bool:
         """One that isn't broken is a policy's demand that the host doesn't meet, as on a node of another kind."""
         if unmet == self._facts.runtime.problem:
             return self._cover_the_runtime
-        asked = (job.task.name for job in self._jobs if isinstance(job.task, JudgeNeed) and job.seat == seat)
+        asked = (job.task.name for job in self._jobs if isinstance(job.task, JudgeNeed) and job.slot == slot)
         return _is_ours(unmet) or not set(asked).isdisjoint(spec.needs)
 
     def covers_finding(self, finding: Finding) -> bool:

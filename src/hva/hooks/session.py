@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hva.agent.loop import Loop
 from hva.hooks.budget import Budget
 from hva.launch.session import Session
 from hva.model.errors import LaunchError
-from hva.model.messages import Done, Job
+from hva.model.messages import Job, JobResult
 from hva.model.result import Result
 from hva.model.settings import Settings
-from hva.run.loop import Loop
 
 # A healthy driver can take several seconds to start. With less time than this, slow can't be told from hung.
 _HUNG_AFTER_S = 10.0
@@ -32,7 +32,7 @@ class HurriedSession(Session):
         self._budget = budget
         self.failures: list[Failure] = []
 
-    def run(self, jobs: Sequence[Job]) -> list[Done]:
+    def run(self, jobs: Sequence[Job]) -> list[JobResult]:
         """Raises LaunchError too once no time is left."""
         left_s = round(self._budget.work_ends - time.monotonic(), 1)
         if jobs and left_s < _TENTH_S:

@@ -82,8 +82,8 @@ class Node:
         state = self.state(deadline)
         if not state.drained_by:
             return None
-        if obstacle := why_not_resume(state, answer):
-            return f"{self.name} stays drained: {obstacle}"
+        if held_by := why_not_resume(state, answer):
+            return f"{self.name} stays drained: {held_by}"
         # Unlike RESUME, this takes back the drain and nothing else.
         self._run(deadline, "update", f"NodeName={self.name}", "State=UNDRAIN")
         return f"resumed {self.name}"

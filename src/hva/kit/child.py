@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct, msgpack
 
+from hva.drivers.call_hooks import CALL_HOOKS, RECORD_SIZE, CrashRecord, in_flight
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.libraries import unmask_stand_in
 from hva.drivers.memfd import memory_file
-from hva.drivers.tap import SLATE_SIZE, TAP, Slate, in_flight
 from hva.kit.check import REGISTRY
 from hva.kit.endings import after_first_failure
 from hva.kit.execute import execute
@@ -25,7 +25,7 @@ from hva.kit.injection import inject
 from hva.kit.outcomes import ORACLES, Mismatch, NotCovered, PartnerLost, Skip
 from hva.kit.trial import Fixture, Trial
 from hva.kit.watch import Watcher
-from hva.model.facts import HostFacts, Seat
+from hva.model.facts import HostFacts, RankSlot
 from hva.model.result import Result
 from hva.model.settings import Settings
 from hva.model.trace import Aim, Trace
@@ -55,7 +55,7 @@ class _Start(Struct):
     check_id: str
     settings: Settings
     facts: HostFacts
-    seat: Seat
+    slot: RankSlot
     # Among the check's faults.
     fault: int | None
     environment: dict[str, str]
@@ -81,8 +81,8 @@ class _End:
         self.descriptors: list[int] = []
 
     def _write(self, value: object, descriptors: Sequence[int] = (), result: Result | None = None) -> None:
-        fired = result.faults_fired if result else TAP.armed.fired if TAP.armed else 0
-        trace = TAP.watcher.trace() if TAP.watcher and not isinstance(self, Process) else None
+        fired = result.faults_fired if result else CALL_HOOKS.armed.fired if CALL_HOOKS.armed else 0
+        trace = CALL_HOOKS.watcher.trace() if CALL_HOOKS.watcher and not isinstance(self, Process) else None
         body = msgpack.encode(_Message(Raw(msgpack.encode(value)), fired, result, trace))
         with suppress(ConnectionError):  # Reading is what tells that the other end has gone.
             socket.send_fds(self._socket, [_LENGTH.pack(len(body))], descriptors)
@@ -110,19 +110,19 @@ class Process(_End):
     """A running child. However it fails, the check's next `receive` or `finish` fails with that reason."""
 
     def __init__(self, trial: Trial, name: str, start: _Start) -> None:
-        if trial.nursery is None:
+        if trial.spawner is None:
             raise RuntimeError("only a worker can start a child")
         ours, theirs = socket.socketpair()
         super().__init__(trial, ours)
         self._trial, self.name = trial, name
         self._fired = 0
         self._ended = False
-        slate = memory_file("hva-call-in-flight")
-        os.ftruncate(slate, SLATE_SIZE)
-        self._slate = Slate(slate)
+        crash_record = memory_file("hva-call-in-flight")
+        os.ftruncate(crash_record, RECORD_SIZE)
+        self._crash_record = CrashRecord(crash_record)
         with theirs:
-            self._kill = trial.nursery.start([theirs.fileno(), slate])
-        os.close(slate)
+            self._kill = trial.spawner.start([theirs.fileno(), crash_record])
+        os.close(crash_record)
         trial.defer(self._close)
         self.send(start)
 
@@ -146,19 +146,21 @@ class Process(_End):
         waiter = select.poll()
         waiter.register(self._socket, select.POLLIN)
         while True:
-            with in_flight(f"{self.name}'s {call}" if (call := self._slate.read()) else f"a wait for {self.name}"):
+            with in_flight(
+                f"{self.name}'s {call}" if (call := self._crash_record.read()) else f"a wait for {self.name}"
+            ):
                 if waiter.poll(_LOOK_MS):
                     break
         message = self._read()
         if message is None:
             self._ended = True
-            how, call = self._kill(), self._slate.read()
+            how, call = self._kill(), self._crash_record.read()
             death = Result("fail", f"{self.name} {how}" + (f" in {call}" if call else ""))
-            raise _as_error(death := after_first_failure(self._slate, death), death.reason)
-        if TAP.watcher and message.trace:
-            TAP.watcher.hear(message.trace)
-        if TAP.armed:
-            TAP.armed.fired += message.fired - self._fired
+            raise _as_error(death := after_first_failure(self._crash_record, death), death.reason)
+        if CALL_HOOKS.watcher and message.trace:
+            CALL_HOOKS.watcher.hear(message.trace)
+        if CALL_HOOKS.armed:
+            CALL_HOOKS.armed.fired += message.fired - self._fired
         self._fired = message.fired
         if message.result:
             self._ended = True
@@ -167,7 +169,7 @@ class Process(_End):
 
     def _take(self, result: Result) -> None:
         self._trial.findings += result.findings
-        TAP.calls.update(result.calls)
+        CALL_HOOKS.calls.update(result.calls)
         ORACLES.update(result.oracles)
         if result.outcome != "pass":
             raise _as_error(result, f"{self.name}: {result.reason}")
@@ -177,7 +179,7 @@ class Process(_End):
     def _close(self) -> None:
         self._kill()
         self._socket.close()
-        self._slate.close()
+        self._crash_record.close()
         if not self._ended:
             raise ChildLost(f"the check ended without waiting for {self.name} to finish")
 
@@ -216,21 +218,21 @@ class Child(Fixture):
         """
         if function.__qualname__ != function.__name__ or function.__name__ == "<lambda>":
             raise TypeError(f"a child runs a function at the top level of a module, not {function.__qualname__}")
-        trial, seat = self.trial, self.trial.seat
+        trial, slot = self.trial, self.trial.slot
         self._started += 1
         name = f"child {self._started}"
         if gpu is not None:
-            seat = msgspec.structs.replace(seat, placement=msgspec.structs.replace(seat.placement, gpu=gpu))
+            slot = msgspec.structs.replace(slot, placement=msgspec.structs.replace(slot.placement, gpu=gpu))
             name += f" on GPU {gpu}"
         code = function.__module__, function.__name__, given
-        extras = self._fault(), dict(environment or {}), TAP.watcher.for_child() if TAP.watcher else None
-        start = _Start(*code, trial.check_id, trial.settings, trial.facts, seat, *extras)
+        extras = self._fault(), dict(environment or {}), CALL_HOOKS.watcher.for_child() if CALL_HOOKS.watcher else None
+        start = _Start(*code, trial.check_id, trial.settings, trial.facts, slot, *extras)
         return Process(trial, name, start)
 
     def _fault(self) -> int | None:
-        if not TAP.armed or not TAP.armed.op.startswith(_IN_CHILD):
+        if not CALL_HOOKS.armed or not CALL_HOOKS.armed.op.startswith(_IN_CHILD):
             return None
-        return [fault.effect for fault in REGISTRY[self.trial.check_id].faults].index(TAP.armed.effect)
+        return [fault.effect for fault in REGISTRY[self.trial.check_id].faults].index(CALL_HOOKS.armed.effect)
 
 
 class Parent(_End, Fixture):
@@ -255,9 +257,9 @@ class Parent(_End, Fixture):
         self.receive(type(None))
 
 
-def serve(connection: int, slate: int) -> None:
+def serve(connection: int, crash_record: int) -> None:
     """A child's life."""
-    TAP.slate = Slate(slate)
+    CALL_HOOKS.crash_record = CrashRecord(crash_record)
     Parent.connection = socket.socket(fileno=connection)
     check = _End(None, Parent.connection)
     if not (message := check._read()):
@@ -270,8 +272,8 @@ def serve(connection: int, slate: int) -> None:
     def body(trial: Trial) -> object:
         return inject(getattr(importlib.import_module(start.module), start.function), start.given)(trial)
 
-    trial = Trial(start.check_id, start.settings, start.facts, start.seat)
+    trial = Trial(start.check_id, start.settings, start.facts, start.slot)
     watcher = Watcher(start.aim) if start.aim else None
     result = execute(body, trial, fault and replace(fault, op=fault.op.removeprefix(_IN_CHILD)), watcher)
-    TAP.watcher = watcher
+    CALL_HOOKS.watcher = watcher
     check._write(None, result=result)

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
+from hva.drivers.call_hooks import in_flight
 from hva.drivers.nvml import read_nvml_counters
-from hva.drivers.tap import in_flight
-from hva.gate.fabric import Rail, all_rails
-from hva.gate.scope import gpus_of
 from hva.machine import pci
 from hva.machine.counters import aer_counters, port_counters, ras_counters
 from hva.machine.files import Root
 from hva.machine.network import INTERFACES
 from hva.model.diagnosis import Counters
 from hva.model.facts import HostFacts
+from hva.placement.fabric import NicPort, all_rails
+from hva.placement.scope import gpus_of
 
 
 def read_counters(root: Root, facts: HostFacts, ordinals: Sequence[int], ports: Sequence[str]) -> Counters:
@@ -31,7 +31,7 @@ def read_counters(root: Root, facts: HostFacts, ordinals: Sequence[int], ports: 
     return counters
 
 
-def _of_port(root: Root, rail: Rail) -> dict[str, int]:
+def _of_port(root: Root, rail: NicPort) -> dict[str, int]:
     place, netdev = (rail.nic.name, rail.port.number), rail.port.netdev
     counters = port_counters(root, *place, "counters") | port_counters(root, *place, "hw_counters")
     roce = netdev and rail.port.link_layer == "Ethernet"

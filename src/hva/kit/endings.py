@@ -5,8 +5,8 @@ import traceback
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
+from hva.drivers.call_hooks import CALL_HOOKS, CrashRecord
 from hva.drivers.errors import DriverError, LibraryError
-from hva.drivers.tap import TAP, Slate
 from hva.kit.outcomes import Mismatch, NoPart, NotCovered, PartnerLost, Skip
 from hva.model.result import Result
 
@@ -16,15 +16,15 @@ _REASON_LIMIT = 2000
 def remember(error: BaseException, context: str = "") -> Result:
     """The result that the error stands for. The first failure is kept where a crash or a hang can't lose it."""
     result = result_of(error, context)
-    if result.outcome == "fail" and not TAP.slate.memo:
-        TAP.slate.memo = msgpack.encode(replace(result, reason=fit(result.reason)))
+    if result.outcome == "fail" and not CALL_HOOKS.crash_record.first_failure:
+        CALL_HOOKS.crash_record.first_failure = msgpack.encode(replace(result, reason=fit(result.reason)))
     return result
 
 
-def after_first_failure(slate: Slate, death: Result) -> Result:
+def after_first_failure(crash_record: CrashRecord, death: Result) -> Result:
     """`death` says how a process ended. If its check had already failed, that comes first."""
     try:
-        first = msgpack.decode(slate.memo, type=Result)
+        first = msgpack.decode(crash_record.first_failure, type=Result)
     except DecodeError:
         return death
     return replace(first, reason=f"{first.reason}; then {death.reason}", synth=death.synth, signal=death.signal)

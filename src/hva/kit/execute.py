@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from hva.drivers.call_hooks import CALL_HOOKS, Armed
 from hva.drivers.errors import DriverError
-from hva.drivers.tap import TAP, Armed
 from hva.kit import patterns
 from hva.kit.endings import fit, remember
 from hva.kit.faults import Fault
@@ -30,10 +30,10 @@ def execute(
     """Runs the body and then frees what it made. The first failure is the result."""
     started = time.perf_counter()
     patterns.reseed(trial.settings.seed, trial.check_id)
-    TAP.calls = set()
+    CALL_HOOKS.calls = set()
     ORACLES.clear()
-    TAP.armed = armed = Armed(fault.op, fault.effect, fault.nth) if fault else None
-    TAP.watcher, TAP.slate.memo = watcher, b""
+    CALL_HOOKS.armed = armed = Armed(fault.op, fault.effect, fault.nth) if fault else None
+    CALL_HOOKS.watcher, CALL_HOOKS.crash_record.first_failure = watcher, b""
     function = body.function if isinstance(body, Injected) else body
     strays = Strays(function, time.monotonic() + _WAITING_SHARE * trial.limit_s)
 
@@ -47,7 +47,7 @@ def execute(
         endings.append(_ending_of(strays.wait))
     endings += [_reported(error, _STRAY) for error in list(strays.errors)]
     endings.append(_failure_by_findings(trial))
-    TAP.armed, TAP.watcher, TAP.slate.memo = None, None, b""
+    CALL_HOOKS.armed, CALL_HOOKS.watcher, CALL_HOOKS.crash_record.first_failure = None, None, b""
 
     failures = [ending for ending in endings if ending and ending.outcome == "fail"]
     result = next(filter(None, (*failures, *endings)), None) or Result("pass", "; ".join(trial.notes))
@@ -55,7 +55,7 @@ def execute(
         result,
         reason=fit(result.reason),
         duration_ms=round((time.perf_counter() - started) * 1000, 3),
-        calls=tuple(TAP.calls),
+        calls=tuple(CALL_HOOKS.calls),
         oracles=tuple(ORACLES),
         findings=tuple(trial.findings),
         gpus=tuple(trial.gpus),

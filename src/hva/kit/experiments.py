@@ -9,7 +9,7 @@ from hva.model.diagnosis import Observation
 
 Body = TypeVar("Body", bound=Callable[..., Observation])
 
-PROBES: dict[str, Injected] = {}
+EXPERIMENT_BODIES: dict[str, Injected] = {}
 
 
 def experiment(name: str, **given: Any) -> Callable[[Body], Body]:
@@ -18,7 +18,7 @@ def experiment(name: str, **given: Any) -> Callable[[Body], Body]:
     def register(function: Body) -> Body:
         if name not in EXPERIMENTS:
             raise KeyError(f"the rules know no experiment {name!r}")
-        PROBES[name] = inject(function, given)
+        EXPERIMENT_BODIES[name] = inject(function, given)
         return function
 
     return register

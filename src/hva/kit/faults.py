@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hva.drivers.call_hooks import in_flight
 from hva.drivers.table import Call, Effect
-from hva.drivers.tap import in_flight
 from hva.kit.needs import Need, names_in_order
 from hva.model.spec import CaughtBy, FaultSpec
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
-from hva.drivers.tap import falls_back
 from hva.kit.outcomes import NotCovered
 from hva.kit.trial import Trial
 from hva.model.units import KiB, format_size

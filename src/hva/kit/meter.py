@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from hva.drivers.call_hooks import CALL_HOOKS
 from hva.drivers.stopwatch import Stopwatch
-from hva.drivers.tap import TAP
 from hva.kit.outcomes import WITNESSES
 from hva.kit.provenance import describe_devices, move_near_devices
 from hva.kit.trial import Fixture, Trial
@@ -86,13 +86,13 @@ class Meter(Fixture):
                 yield
             seconds, timer, path = stopwatch.seconds, "the host's clock, in C around each call", stopwatch.symbols
         else:
-            earlier, TAP.calls = TAP.calls, set()
+            earlier, CALL_HOOKS.calls = CALL_HOOKS.calls, set()
             started = time.perf_counter()
             try:
                 yield
             finally:
-                seconds, path = time.perf_counter() - started, ", ".join(sorted(TAP.calls))
-                TAP.calls |= earlier
+                seconds, path = time.perf_counter() - started, ", ".join(sorted(CALL_HOOKS.calls))
+                CALL_HOOKS.calls |= earlier
             timer = "the host's clock, in Python"
         self.record(name, "us/op", [seconds * 1e6], Receipt(timer=timer, path=path, warmup=warmup), size)
 

@@ -20,7 +20,7 @@ def describe_devices(trial: Trial) -> dict[str, Any]:
     runtime, names, models, stand_ins = trial.facts.runtime, [], [], []
     versions: dict[str, str | None] = {"kernel": trial.facts.topology.kernel}
     if "gpu" in trial.parts:
-        ordinal = trial.seat.placement.gpu
+        ordinal = trial.slot.placement.gpu
         device, in_sysfs = runtime.devices[ordinal], pci_gpu(trial, ordinal)
         names.append(f"GPU {device.bdf or ordinal}")
         models.append(device.name)
@@ -45,7 +45,7 @@ def move_near_devices(trial: Trial, root: Root) -> str:
 
     Memory that it touches from now on comes from that node too. It stays where it is if it may use no CPU there.
     """
-    device = _nic(trial) or (pci_gpu(trial, trial.seat.placement.gpu) if "gpu" in trial.parts else None)
+    device = _nic(trial) or (pci_gpu(trial, trial.slot.placement.gpu) if "gpu" in trial.parts else None)
     if device is None or device.numa_node < 0:
         return ""
     allowed = os.sched_getaffinity(0)
@@ -58,7 +58,7 @@ def move_near_devices(trial: Trial, root: Root) -> str:
 
 
 def _nic(trial: Trial) -> RdmaNic | None:
-    return trial.facts.topology.nic(trial.seat.placement.hca) if "nic" in trial.parts else None
+    return trial.facts.topology.nic(trial.slot.placement.hca) if "nic" in trial.parts else None
 
 
 def _cpus(listing: str) -> set[int]:

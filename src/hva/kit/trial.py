@@ -6,9 +6,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, cast
 
-from hva.drivers.tap import TAP, spared
+from hva.drivers.call_hooks import CALL_HOOKS, spared
 from hva.kit.endings import remember
-from hva.model.facts import HostFacts, Seat
+from hva.model.facts import HostFacts, RankSlot
 from hva.model.metric import Metric
 from hva.model.result import Finding
 from hva.model.settings import Settings
@@ -25,14 +25,14 @@ _warm: dict[Hashable, tuple[Any, set[str]]] = {}
 def warm(key: Hashable, make: Callable[[], T]) -> T:
     """Makes something once in this worker's life, such as a context. No fault touches its making."""
     if key not in _warm:
-        earlier, TAP.calls = TAP.calls, set()
+        earlier, CALL_HOOKS.calls = CALL_HOOKS.calls, set()
         try:
-            with spared(), TAP.watcher.lasting() if TAP.watcher else nullcontext():
-                _warm[key] = make(), TAP.calls
+            with spared(), CALL_HOOKS.watcher.lasting() if CALL_HOOKS.watcher else nullcontext():
+                _warm[key] = make(), CALL_HOOKS.calls
         finally:
-            TAP.calls = earlier
+            CALL_HOOKS.calls = earlier
     made, calls = _warm[key]
-    TAP.calls |= calls  # Each check that uses it rests on them.
+    CALL_HOOKS.calls |= calls  # Each check that uses it rests on them.
     return cast(T, made)
 
 
@@ -51,7 +51,7 @@ class Link(Protocol):
         """Raises PartnerLost if the partner has failed. Never blocks."""
 
 
-class Nursery(Protocol):
+class ChildSpawner(Protocol):
     """The way to processes that have never loaded a driver."""
 
     def start(self, descriptors: Sequence[int]) -> Callable[[], str]:
@@ -65,11 +65,11 @@ class Trial:
     check_id: str
     settings: Settings
     facts: HostFacts
-    seat: Seat
+    slot: RankSlot
     link: Link | None = None
     # What keeps a GPU that the check works on busy, so that no figure would be the hardware's.
     busy: str = ""
-    nursery: Nursery | None = None
+    spawner: ChildSpawner | None = None
     # The check's time limit.
     limit_s: float = 3600.0
     notes: list[str] = field(default_factory=list)
@@ -103,7 +103,7 @@ class Trial:
     def scope(self) -> Iterator[None]:
         """Frees what the block makes as soon as it ends. The first error, the block's or a free's, is raised."""
         earlier, errors = len(self.releases), list[Exception]()
-        memo = TAP.slate.memo
+        first_failure = CALL_HOOKS.crash_record.first_failure
         try:
             yield
         except Exception as error:
@@ -115,7 +115,7 @@ class Trial:
                     self.releases.pop()()
                 except Exception as error:
                     errors.append(error)
-            TAP.slate.memo = memo  # The check may yet deal with the error.
+            CALL_HOOKS.crash_record.first_failure = first_failure  # The check may yet deal with the error.
         if errors:
             raise errors[0]
 

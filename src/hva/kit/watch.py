@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hva.drivers.call_hooks import CALL_HOOKS, spared
 from hva.drivers.table import Call
-from hva.drivers.tap import TAP, spared
 from hva.kit import faults
 from hva.kit.leaks import Ledger, frees, makes
 from hva.kit.sites import site_of
@@ -88,11 +88,11 @@ class Watcher:
         frame = sys._getframe()
         while frame.f_code.co_filename == __file__ and frame.f_back:
             frame = frame.f_back
-        return site_of(call.entry, frame, spared=bool(TAP.sparing.depth))
+        return site_of(call.entry, frame, spared=bool(CALL_HOOKS.sparing.depth))
 
     def _strike(self, call: Call, op: str) -> Any:
         blow = self.aim.blow
-        self._trace = Trace(fate="struck", fallback=TAP.sparing.fallback)
+        self._trace = Trace(fate="struck", fallback=CALL_HOOKS.sparing.fallback)
         self._lost, self.dropped_wait = blow == "lose", blow == "drop" and "wait" in op
         if blow in ("fail", "lose"):
             return self._fail(call, op)
@@ -108,7 +108,7 @@ class Watcher:
 
         So does what the kit does to clean up after a loss: the device is really still there, and must come to rest.
         """
-        if frees(op) or (self._lost and TAP.sparing.depth and not makes(op) and op not in _ON_THE_HOST):
+        if frees(op) or (self._lost and CALL_HOOKS.sparing.depth and not makes(op) and op not in _ON_THE_HOST):
             call.proceed()
         elif op == "capture_end" and not call.proceed():  # One that fails ends the capture, and gives no graph.
             with self._unwatched():

@@ -1,1 +1,1 @@
-"""Carries a run from settings to report."""
+"""Starts one agent on each host, and relays their messages."""

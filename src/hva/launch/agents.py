@@ -11,12 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from hva.agent import processes
+from hva.agent.capture import Capture
+from hva.agent.loop import Loop
+from hva.agent.supervisor import supervise
 from hva.model.errors import LaunchError
 from hva.model.settings import Launcher
-from hva.run import processes
-from hva.run.capture import Capture
-from hva.run.loop import Loop
-from hva.run.supervisor import supervise
 
 # How much longer than the whole run's limit a remote supervisor gives itself.
 _DEADLINE_MARGIN_S = 10

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hva.agent.loop import Loop
 from hva.model.errors import InterruptError
-from hva.run.loop import Loop
 
 _postponed: list[int] = []
 

@@ -9,16 +9,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from hva.agent.channel import BEATS_PER_TIMEOUT, Channel
+from hva.agent.loop import Loop
+from hva.agent.processes import own_limits
 from hva.diagnose.limits import limit_reached
 from hva.launch.agents import Agent, await_end
 from hva.launch.interrupts import raise_if_interrupted
 from hva.model.errors import LaunchError
 from hva.model.hosts import fold_hosts
-from hva.model.messages import Done, FromSupervisor, Hello, Note, Setup, ToSupervisor
+from hva.model.messages import FromSupervisor, Hello, JobResult, PeerMessage, Setup, ToSupervisor
 from hva.model.settings import Settings
-from hva.run.channel import BEATS_PER_TIMEOUT, Channel
-from hva.run.loop import Loop
-from hva.run.processes import own_limits
 from hva.version import VERSION
 
 
@@ -35,7 +35,7 @@ class Links:
         self,
         loop: Loop,
         settings: Settings,
-        on_message: Callable[[Done | Note], None],
+        on_message: Callable[[JobResult | PeerMessage], None],
         on_loss: Callable[[str], None],
         limit_s: float | None,
         outlive_hosts: bool,

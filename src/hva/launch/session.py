@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from hva.agent.loop import Loop
 from hva.launch.links import Links
 from hva.launch.starting import start_hosts
 from hva.model.facts import HostFacts
-from hva.model.messages import Brief, Done, Job, Note, Release, RunCheck, RunExperiment
+from hva.model.messages import HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage, RunCheck, RunExperiment
 from hva.model.result import Result
 from hva.model.settings import Settings
-from hva.run.loop import Loop
 
 
 class Session:
@@ -27,7 +27,7 @@ class Session:
         self._numbers = itertools.count(1)
         self._running: dict[int, Job] = {}
         self._partners: dict[int, Job] = {}
-        self._done: dict[int, Done] = {}
+        self._done: dict[int, JobResult] = {}
         # Of the host that has most.
         self.gpus = 0
 
@@ -66,10 +66,10 @@ class Session:
 
     def brief(self, host: str, facts: HostFacts) -> None:
         self.gpus = max(self.gpus, len(facts.runtime.devices))
-        self._links.send(host, Brief(facts))
+        self._links.send(host, HostFactsUpdate(facts))
 
-    def run(self, jobs: Sequence[Job]) -> list[Done]:
-        """Runs the jobs side by side, at most one a seat. A job of role 1 is the partner of the one before it.
+    def run(self, jobs: Sequence[Job]) -> list[JobResult]:
+        """Runs the jobs side by side, at most one a slot. A job of role 1 is the partner of the one before it.
 
         Raises InterruptError; or LaunchError if the run's limit passes, or a host is lost that it can't outlive.
         """
@@ -80,28 +80,28 @@ class Session:
         self._links.raise_if_stopped()
         for job in jobs:
             self._running[job.number] = job
-            self._links.send(job.seat.host, job)
+            self._links.send(job.slot.host, job)
         for job in jobs:
-            if job.seat.host in self.lost:
+            if job.slot.host in self.lost:
                 self._fail(job)
         self._links.wait(lambda: not self._running)
         self._partners.clear()
         return [self._done.pop(job.number) for job in jobs]
 
-    def _on_message(self, message: Done | Note) -> None:
+    def _on_message(self, message: JobResult | PeerMessage) -> None:
         match message:
-            case Note(number, payload) if partner := self._partners.get(number):
-                self._links.send(partner.seat.host, Note(partner.number, payload))
-            case Done(number, result) if job := self._running.pop(number, None):
-                result = replace(result, rank=job.seat.rank)
+            case PeerMessage(number, payload) if partner := self._partners.get(number):
+                self._links.send(partner.slot.host, PeerMessage(partner.number, payload))
+            case JobResult(number, result) if job := self._running.pop(number, None):
+                result = replace(result, rank=job.slot.rank)
                 self._done[number] = replace(message, result=result)
                 if partner := self._partners.get(number):
-                    self._links.send(partner.seat.host, Release(partner.number, replace(result, output="")))
+                    self._links.send(partner.slot.host, PeerExited(partner.number, replace(result, output="")))
 
     def _fail_jobs_of(self, host: str) -> None:
-        for job in [job for job in self._running.values() if job.seat.host == host]:
+        for job in [job for job in self._running.values() if job.slot.host == host]:
             self._fail(job)
 
     def _fail(self, job: Job) -> None:
-        reason = f"{job.seat.host} was lost: {self.lost[job.seat.host]}"
-        self._on_message(Done(job.number, Result("fail", reason, synth="missing")))
+        reason = f"{job.slot.host} was lost: {self.lost[job.slot.host]}"
+        self._on_message(JobResult(job.number, Result("fail", reason, synth="missing")))

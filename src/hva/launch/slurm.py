@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from hva.launch.agents import Agent, await_end, start_program, worker_command
-from hva.launch.door import Door, listen_address
 from hva.launch.links import Links
+from hva.launch.rendezvous import Rendezvous, listen_address
 from hva.model.errors import LaunchError
 from hva.model.hosts import fold_hosts
 
@@ -47,9 +47,9 @@ def _try_step(links: Links, hosts: Sequence[str], listen_on: str) -> bool:
     settings, secret = links.settings, secrets.token_hex(32).encode()
     limit = settings.config.connect_timeout_s
     links.raise_if_stopped()
-    with Door(links.loop, (listen_on, settings.launcher.port), secret, hosts) as door:
+    with Rendezvous(links.loop, (listen_on, settings.launcher.port), secret, hosts) as rendezvous:
         size = [f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--nodelist={fold_hosts(hosts)}"]
-        join = ["--join", f"{listen_on}:{door.port}", "--secret-file", "-"]
+        join = ["--join", f"{listen_on}:{rendezvous.port}", "--secret-file", "-"]
         flags = [*_STEP_FLAGS.split(), *size, *gpu_flags(os.environ)]
         command = ["srun", *flags, "--", *worker_command(settings.launcher, links.limit_s), *join]
         environment = {name: value for name, value in os.environ.items() if not _BY_TASK.fullmatch(name)}
@@ -57,8 +57,8 @@ def _try_step(links: Links, hosts: Sequence[str], listen_on: str) -> bool:
         links.adopt(step.agent)
 
         def settled() -> bool:
-            door.drop_the_slow()
-            return step.is_over() or (not step.refused and len(door.arrived.keys() | step.ended) == len(hosts))
+            rendezvous.drop_the_slow()
+            return step.is_over() or (not step.refused and len(rendezvous.arrived.keys() | step.ended) == len(hosts))
 
         try:
             links.wait(settled, limit)
@@ -73,9 +73,9 @@ def _try_step(links: Links, hosts: Sequence[str], listen_on: str) -> bool:
             absent = (
                 "srun ended" if step.agent.ended else f"it did not dial back within {limit:g} s (connect_timeout_s)"
             )
-            if not door.arrived:
+            if not rendezvous.arrived:
                 step.agent.stop()
-            door.hand_over(links, ": ".join(filter(None, (absent, step.complaint))))
+            rendezvous.hand_over(links, ": ".join(filter(None, (absent, step.complaint))))
             return True
     step.agent.stop()
     await_end(links.loop, [step.agent])

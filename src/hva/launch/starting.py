@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from hva.agent import processes
 from hva.gate.selection import time_limit
 from hva.launch.agents import start_local
 from hva.launch.here import is_own_address, is_this_machine
@@ -9,7 +10,6 @@ from hva.launch.links import Links
 from hva.model.errors import LaunchError
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
-from hva.run import processes
 
 # For the report, the terminal, and strangers at an open port.
 _SPARE_DESCRIPTORS = 128

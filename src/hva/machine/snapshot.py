@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from hva.files.storage import read_input
 from hva.machine.files import MAX_FILE_BYTES, Entry, Failure, Folder, Link, Root
 from hva.machine.topology import relevant_environ
 from hva.model.errors import UsageError
-from hva.model.storage import read_input
 from hva.model.units import MiB, format_size
 from hva.version import VERSION
 

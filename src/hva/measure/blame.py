@@ -19,7 +19,7 @@ def to_measure_again(results: Sequence[Result], config: Config) -> dict[int, set
     labels: dict[int, set[str]] = {}
     for doubt in doubts_about(results, config):
         if doubt.cause != IMPLAUSIBLE:
-            labels.setdefault(doubt.seat, set()).add(doubt.metric.label)
+            labels.setdefault(doubt.slot, set()).add(doubt.metric.label)
     return labels
 
 
@@ -60,7 +60,7 @@ def _doubted(entries: Sequence[Entry], hosts: Mapping[int, str], settings: Setti
     for entry in entries:
         for doubt in doubts_about(entry.results, settings.config):
             receipt = receipt_of(doubt.metric)
-            part = _part(hosts[entry.results[doubt.seat].rank], receipt.device)
+            part = _part(hosts[entry.results[doubt.slot].rank], receipt.device)
             twice = f" ({receipt.other_median:.4g} in another run)" if receipt.other_median else ""
             found.setdefault((doubt.cause, part), []).append((entry.id, doubt.summary + twice))
     for (cause, part), seen in found.items():

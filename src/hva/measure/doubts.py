@@ -27,19 +27,19 @@ _FEWEST_SAMPLES = 3
 class Doubt:
     cause: str
     # Which of the check's results has the metric.
-    seat: int
+    slot: int
     metric: Metric
     summary: str
 
 
 def doubts_about(results: Sequence[Result], config: Config) -> list[Doubt]:
-    """`results` are one check's, on all its seats."""
+    """`results` are one check's, on all its slots."""
     medians: dict[Hashable, list[float]] = {}
     for metric in sorted((metric for result in results for metric in result.metrics), key=lambda each: each.median):
         medians.setdefault(_kind(metric), []).append(metric.median)
     return [
-        Doubt(cause, seat, metric, f"{metric.label} is {metric.median:.4g} {metric.unit}, {text}")
-        for seat, result in enumerate(results)
+        Doubt(cause, slot, metric, f"{metric.label} is {metric.median:.4g} {metric.unit}, {text}")
+        for slot, result in enumerate(results)
         for metric in result.metrics
         for cause, text in (
             *_against_link(metric, config),

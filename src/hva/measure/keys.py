@@ -18,7 +18,7 @@ _SAMPLES_KEY = re.compile(rf"(?P<name>.+)\.(?P<stat>samples){_SIZE}\.(?P<unit>[^
 
 
 def with_perf(entry: Entry) -> Entry:
-    """The entry with its flat keys. One that didn't pass on every seat keeps no number at all."""
+    """The entry with its flat keys. One that didn't pass on every slot keeps no number at all."""
     if not any(result.metrics or result.rerun for result in entry.results):
         return entry
     if entry.status != "pass":
@@ -27,7 +27,7 @@ def with_perf(entry: Entry) -> Entry:
 
 
 def named_metrics(results: Sequence[Result]) -> Iterator[Metric]:
-    """All seats' metrics, under names that tell them apart.
+    """All slots' metrics, under names that tell them apart.
 
     The lowest rank with data keeps its names and the others get `rank<N>.`; a rank's further GPUs get `gpu<N>.`.
     """
@@ -42,7 +42,7 @@ def named_metrics(results: Sequence[Result]) -> Iterator[Metric]:
 
 
 def metrics_of(entry: Entry) -> list[Metric]:
-    """By seat, name and size; with their receipts, if the report has those."""
+    """By slot, name and size; with their receipts, if the report has those."""
     return list(named_metrics(entry.results)) or parse(entry.perf)
 
 

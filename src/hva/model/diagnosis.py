@@ -35,7 +35,7 @@ class Observation(Struct, frozen=True):
     seen: Seen
     # In words that can stand in a finding.
     detail: str = ""
-    # Only where the experiment knows better than the seat which part it is about.
+    # Only where the experiment knows better than the slot which part it is about.
     part: str = ""
     # The IPv4 subnet of a RoCE port.
     subnet: str | None = None

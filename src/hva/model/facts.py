@@ -86,14 +86,14 @@ class Placement(Struct, frozen=True, kw_only=True):
     gid_index: int = -1
 
 
-class Seat(Struct, frozen=True, kw_only=True):
-    """A rank on its devices. Each seat has one warm worker, which its host knows by `slot`."""
+class RankSlot(Struct, frozen=True, kw_only=True):
+    """A rank on its devices. Each slot has one warm worker, which its host knows by `worker_index`."""
 
     rank: int
     host: str
-    slot: int
+    worker_index: int
     placement: Placement = Placement()
     # It is on one of the host's other GPUs, and runs only the checks whose scope is `gpu`.
-    extra: bool = False
+    extra_gpu: bool = False
     # The GPUs of its host that other work keeps busy: each one's ordinal, and what was seen.
     busy_gpus: tuple[tuple[int, str], ...] = ()

@@ -23,7 +23,7 @@ GPU_ERRORS: dict[str, tuple[Direction, ...]] = {
 }
 
 
-class OddOne(Struct, frozen=True):
+class Outlier(Struct, frozen=True):
     """Hosts that differ from most."""
 
     what: str
@@ -45,6 +45,6 @@ class Fleet(Struct, frozen=True, kw_only=True):
     exclude: str = ""
     # By the reason.
     untested: dict[str, str] = {}
-    odd_ones: tuple[OddOne, ...] = ()
+    odd_ones: tuple[Outlier, ...] = ()
     # GB/s in each port's slower direction, by host and NIC.
     bandwidth: dict[str, dict[str, float]] = {}

@@ -1,35 +1,10 @@
-"""Host lists, as operators and Slurm write them: `node[01-16],login` or `@file`."""
+"""Says what a host's name is, and folds a list of them."""
 
-import itertools
-import math
 import re
-from collections.abc import Iterable, Iterator
-
-from hva.model.errors import UsageError
-from hva.model.storage import decode_text, read_input
-
-MOST_HOSTS = 1 << 16
+from collections.abc import Iterable
 
 # It can't be taken for an option, a path or shell syntax.
-_NAME = re.compile(r"[A-Za-z0-9_:][A-Za-z0-9_.:%+-]{0,252}")
-_BRACKETS = re.compile(r"\[([^][]*)\]")
-# A comma between brackets belongs to its range.
-_RANGE_OR_COMMA = re.compile(r"\[[^][]*\]|(,)")
-_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18})(?:/[0-9]{1,18})?)?")
-
-
-def parse_hosts(text: str, source: str) -> tuple[str, ...]:
-    """The hosts in the order given. `source` is where the text came from, for the UsageError."""
-    hosts: dict[str, str] = {}
-    for item in _items(text):
-        for where, pattern in _file_items(item[1:]) if item.startswith("@") else [(source, item)]:
-            for host in _expand(pattern, where):
-                if host.lower() in hosts:
-                    raise UsageError(f"{where}: {host} is named twice; -ppn puts several ranks on one host")
-                hosts[host.lower()] = host
-            if len(hosts) > MOST_HOSTS:
-                raise UsageError(f"{where}: more than {MOST_HOSTS} hosts")
-    return tuple(hosts.values())
+HOST_NAME = re.compile(r"[A-Za-z0-9_:][A-Za-z0-9_.:%+-]{0,252}")
 
 
 def fold_hosts(hosts: Iterable[str]) -> str:
@@ -38,56 +13,6 @@ def fold_hosts(hosts: Iterable[str]) -> str:
 
     names = dict.fromkeys(hosts)
     # A report may hold any text as a host's name, and NodeSet would read some of it as operators or refuse it.
-    odd = [name for name in names if not _NAME.fullmatch(name) or re.search("[0-9]{19}", name)]
+    odd = [name for name in names if not HOST_NAME.fullmatch(name) or re.search("[0-9]{19}", name)]
     folded = str(NodeSet.fromlist(names.keys() - odd, resolver=RESOLVER_NOGROUP))
     return ",".join(filter(None, (folded, *odd)))
-
-
-def _items(text: str) -> Iterator[str]:
-    start = 0
-    for comma in (match for match in _RANGE_OR_COMMA.finditer(text) if match[1]):
-        yield text[start : comma.start()].strip()
-        start = comma.end()
-    yield text[start:].strip()
-
-
-def _file_items(path: str) -> Iterator[tuple[str, str]]:
-    lines = decode_text(read_input(path, "host file"), path).split("\n")
-    empty = True
-    for number, line in enumerate(lines, 1):
-        for item in filter(None, _items(line.partition("#")[0])):
-            empty = False
-            yield f"{path}:{number}", item
-    if empty:
-        raise UsageError(f"{path}: it names no host")
-
-
-def _expand(pattern: str, where: str) -> list[str]:
-    if not pattern:
-        raise UsageError(f"{where}: a host's name is empty")
-    if not _NAME.fullmatch(_BRACKETS.sub("0", pattern)):
-        hint = "; --ssh-user names the user" if "@" in pattern else ""
-        raise UsageError(f"{where}: {pattern[:80]!r} is neither a host nor a range such as node[01-16]{hint}")
-    if "[" not in pattern:
-        return [pattern]
-    from ClusterShell.RangeSet import RangeSet, RangeSetException
-
-    # Text and ranges in turn. NodeSet would take the digits beside a range into it: node1[9-10] as 19 to 110.
-    pieces = _BRACKETS.split(pattern)
-    try:
-        if math.prod(map(_span, pieces[1::2])) > MOST_HOSTS:
-            raise UsageError(f"{where}: {pattern[:80]} is more than {MOST_HOSTS} hosts")
-        choices = [RangeSet(piece).striter() if index % 2 else [piece] for index, piece in enumerate(pieces)]
-    except (RangeSetException, ValueError):
-        raise UsageError(f"{where}: {pattern[:80]!r} has a bad range; write it as node[01-16,20]") from None
-    return list(map("".join, itertools.product(*choices)))
-
-
-def _span(ranges: str) -> int:
-    """At least as many as the numbers in `1-4,7`. Raises ValueError."""
-    count = 0
-    for part in ranges.split(","):
-        if not (bounds := _RANGE.fullmatch(part.strip())):
-            raise ValueError(part)
-        count += abs(int(bounds[2] or bounds[1]) - int(bounds[1])) + 1
-    return count

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hva.model.facts import CpuPlatform, HostFacts, Seat
+from hva.model.facts import CpuPlatform, HostFacts, RankSlot
 from hva.model.result import Result
 from hva.model.settings import Backend, Settings
 from hva.model.sharing import Devices
@@ -112,9 +112,9 @@ Task = (
     | Claim
     | RunCheck
 )
-# `warm`: the seat's worker, which a failure ends. `kept`: the same, and only a crash or timeout ends it.
-# `spent`: the seat's worker, ended afterwards. `fresh`: a new process for this job alone.
-WorkerUse = Literal["warm", "kept", "spent", "fresh"]
+# `reuse`: the slot's worker, which a failure ends. `reuse_after_failure`: only a crash or a timeout ends it.
+# `discard_after`: the slot's worker, ended afterwards. `new`: a new process for this job alone.
+WorkerUse = Literal["reuse", "reuse_after_failure", "discard_after", "new"]
 
 
 class Setup(Struct, tag=True):
@@ -125,37 +125,37 @@ class Setup(Struct, tag=True):
     remote: bool = False
 
 
-class Brief(Struct, tag=True):
+class HostFactsUpdate(Struct, tag=True):
     """What is known of the host, for all its workers from now on."""
 
     facts: HostFacts
 
 
 class Job(Struct, tag=True, omit_defaults=True):
-    seat: Seat
+    slot: RankSlot
     task: Task
     timeout_s: float
-    worker: WorkerUse = "warm"
+    worker: WorkerUse = "reuse"
     number: int = 0
     # It opens GPUs on which a warm worker other than its own has a context.
     shares_gpus: bool = False
 
 
-class Done(Struct, tag=True, omit_defaults=True):
+class JobResult(Struct, tag=True, omit_defaults=True):
     job: int
     result: Result
     # The answer to a task that has one, encoded.
     answer: bytes = b""
 
 
-class Note(Struct, tag=True):
+class PeerMessage(Struct, tag=True):
     """From one rank of a pair to the other. The launcher changes `job` from the sender's to the receiver's."""
 
     job: int
     payload: bytes
 
 
-class Release(Struct, tag=True):
+class PeerExited(Struct, tag=True):
     """The partner of this job has ended."""
 
     job: int
@@ -168,7 +168,7 @@ class Hello(Struct, tag=True):
     version: str
 
 
-ToSupervisor = Setup | Brief | Job | Note | Release
-FromSupervisor = Hello | Done | Note
-ToWorker = Brief | Job | Note | Release
-FromWorker = Done | Note
+ToSupervisor = Setup | HostFactsUpdate | Job | PeerMessage | PeerExited
+FromSupervisor = Hello | JobResult | PeerMessage
+ToWorker = HostFactsUpdate | Job | PeerMessage | PeerExited
+FromWorker = JobResult | PeerMessage

@@ -1,10 +1,11 @@
-"""What one run of one check on one seat gave."""
+"""What one run of one check on one slot gave."""
 
 from typing import Literal
 
 from msgspec import Struct
 
 from hva.model.metric import Metric
+from hva.model.parts import Part
 
 # `none`: the rank took no part. `na`: the check could not observe what it needs.
 Outcome = Literal["pass", "fail", "skip", "none", "na"]
@@ -23,6 +24,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     """A statement about a part of the machine. One of severity `error` fails the gate."""
 
     part: str
+    # The single parts that `part` names.
+    parts: tuple[Part, ...] = ()
     cause: str
     severity: Severity
     evidence: Evidence

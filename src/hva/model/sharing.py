@@ -26,7 +26,7 @@ class Grant(Struct, frozen=True):
     """The answer to a claim."""
 
     # Which device is not to be had yet, and who has it. None once the claim is met.
-    obstacle: str | None = None
+    held_by: str | None = None
     # Why some locks can't be used at all.
     trouble: str | None = None
 

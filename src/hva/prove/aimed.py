@@ -7,12 +7,12 @@ from msgspec import msgpack
 
 from hva.gate.selection import time_limit
 from hva.launch.session import Session
-from hva.launch.steps import shares_gpus
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.messages import Job, RunCheck, WorkerUse
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
 from hva.model.trace import Aim, Blow, Site, Trace
+from hva.runner.steps import shares_gpus
 
 
 @dataclass(frozen=True)
@@ -33,17 +33,17 @@ class Ending:
 
 
 class Range:
-    """A check on its first seat, or its first pair."""
+    """A check on its first slot, or its first pair."""
 
-    def __init__(self, session: Session, spec: CheckSpec, seats: Sequence[Seat]) -> None:
+    def __init__(self, session: Session, spec: CheckSpec, slots: Sequence[RankSlot]) -> None:
         self.spec, self.seed = spec, session.settings.seed
         self.limit_s = time_limit(spec, session.settings, session.gpus)
-        self._session, self._seats = session, seats[: spec.ranks]
+        self._session, self._slots = session, slots[: spec.ranks]
         self._roles: list[int | None] = [0, 1] if spec.ranks == 2 else [None]
 
     def clean(self) -> list[Ending]:
         """A run with no blow. If it fails, its workers are replaced."""
-        return self._run([Aim()] * len(self._roles), "warm", self.limit_s)
+        return self._run([Aim()] * len(self._roles), "reuse", self.limit_s)
 
     def targets(self, clean: Sequence[Ending]) -> list[Target]:
         return [Target(site, role) for role, each in zip(self._roles, clean, strict=True) for site in each.trace.sites]
@@ -52,19 +52,19 @@ class Range:
         """The struck rank's ending comes first. With `keep`, only a crash or a timeout costs a new worker."""
         # The other rank is only watched for leaks.
         aims = [Aim(blow, target.site if role == target.role else None) for role in self._roles]
-        endings = self._run(aims, "kept" if keep else "spent", limit_s or self.limit_s)
+        endings = self._run(aims, "reuse_after_failure" if keep else "discard_after", limit_s or self.limit_s)
         return endings[::-1] if target.role else endings
 
     def renew(self) -> None:
         """Replaces the workers, and lets the new ones load all that the check uses."""
-        self._run([Aim()] * len(self._roles), "spent", self.limit_s)
+        self._run([Aim()] * len(self._roles), "discard_after", self.limit_s)
         self.clean()
 
     def _run(self, aims: Sequence[Aim], use: WorkerUse, limit_s: float) -> list[Ending]:
-        spec, use = self.spec, "fresh" if self.spec.fresh_process else use
+        spec, use = self.spec, "new" if self.spec.fresh_process else use
         jobs = [
-            Job(seat, RunCheck(spec.id, role=role, aim=aim), limit_s, use, shares_gpus=shares_gpus(spec, use))
-            for seat, role, aim in zip(self._seats, self._roles, aims, strict=True)
+            Job(slot, RunCheck(spec.id, role=role, aim=aim), limit_s, use, shares_gpus=shares_gpus(spec, use))
+            for slot, role, aim in zip(self._slots, self._roles, aims, strict=True)
         ]
         return [
             Ending(done.result, msgpack.decode(done.answer, type=Trace) if done.answer else Trace())

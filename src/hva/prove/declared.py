@@ -3,15 +3,15 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from hva.gate.judge import reduce_outcomes
-from hva.gate.plan import seats_for
+from hva.gate.plan import slots_for
 from hva.gate.selection import time_limit
 from hva.launch.session import Session
-from hva.launch.steps import run_check, run_with_fault
-from hva.launch.survey import Needs
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
 from hva.prove.proof import FaultOutcome, Proof, conclude, fault_outcome
+from hva.runner.steps import run_check, run_with_fault
+from hva.runner.survey import Needs
 
 # A stalled call is given this long, on top of a multiple of the clean run, instead of the check's whole limit.
 _STALL_LIMIT_S = 5.0
@@ -19,21 +19,21 @@ _STALL_LIMIT_S = 5.0
 _CONTEXT_S = 1.0
 
 
-def prove_check(session: Session, needs: Needs, spec: CheckSpec, all_seats: Sequence[Seat]) -> Proof:
+def prove_check(session: Session, needs: Needs, spec: CheckSpec, all_slots: Sequence[RankSlot]) -> Proof:
     if not spec.faults:
         return Proof(spec, "failed", "it declares no fault that it catches")
-    if proof := unless_runnable(needs, spec, all_seats):
+    if proof := unless_runnable(needs, spec, all_slots):
         return proof
-    seats = seats_for(spec, all_seats)
-    clean = run_check(session, spec, seats).values()
-    return unless_passed(spec, clean) or conclude(spec, list(_inject_each(session, needs, spec, seats, clean)))
+    slots = slots_for(spec, all_slots)
+    clean = run_check(session, spec, slots).values()
+    return unless_passed(spec, clean) or conclude(spec, list(_inject_each(session, needs, spec, slots, clean)))
 
 
-def unless_runnable(needs: Needs, spec: CheckSpec, all_seats: Sequence[Seat]) -> Proof | None:
-    seats = seats_for(spec, all_seats)
-    if not seats:
+def unless_runnable(needs: Needs, spec: CheckSpec, all_slots: Sequence[RankSlot]) -> Proof | None:
+    slots = slots_for(spec, all_slots)
+    if not slots:
         return Proof(spec, "unproven", f"it needs -n {spec.ranks}")
-    if unmet := needs.of_check(spec, seats).values():
+    if unmet := needs.of_check(spec, slots).values():
         worst = max(unmet, key=lambda each: each.kind == "broken")
         return Proof(spec, "failed" if worst.kind == "broken" else "unproven", worst.reason)
     return None
@@ -50,11 +50,11 @@ def unless_passed(spec: CheckSpec, clean: Collection[Result]) -> Proof | None:
 
 
 def _inject_each(
-    session: Session, needs: Needs, spec: CheckSpec, seats: Sequence[Seat], clean: Collection[Result]
+    session: Session, needs: Needs, spec: CheckSpec, slots: Sequence[RankSlot], clean: Collection[Result]
 ) -> Iterator[FaultOutcome]:
     clean_s = max(result.duration_ms for result in clean) / 1000
     known = {finding for result in clean for finding in result.findings}
-    lacks = [list(needs.first_unmet(fault.needs, seats).values()) for fault in spec.faults]
+    lacks = [list(needs.first_unmet(fault.needs, slots).values()) for fault in spec.faults]
     for index, fault in enumerate(spec.faults):
         if lacks[index]:
             yield FaultOutcome(fault.label, "untried", lacks[index][0].reason)
@@ -64,5 +64,5 @@ def _inject_each(
             limit = min(limit, _STALL_LIMIT_S + 5 * clean_s)
         # A check's last fault always ends the worker, so that no other check meets what its faults left behind.
         keep = not all(lacks[index + 1 :]) and clean_s < _CONTEXT_S and not spec.disruptive
-        results = run_with_fault(session, spec, seats, index, limit, keep_worker=keep)
+        results = run_with_fault(session, spec, slots, index, limit, keep_worker=keep)
         yield fault_outcome(fault, results.values(), pair=spec.ranks == 2, known=known)

@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 
-from hva.gate.plan import seats_for
+from hva.gate.plan import slots_for
 from hva.launch.session import Session
-from hva.launch.survey import Needs
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.spec import CheckSpec
 from hva.prove.aimed import Ending, Range
 from hva.prove.declared import prove_check, unless_passed, unless_runnable
@@ -15,6 +14,7 @@ from hva.prove.lines import TAGS, show_proof, show_total
 from hva.prove.proof import Proof, why_proof_fails
 from hva.prove.sweep import LEAST_SHARE, Shot, sweep
 from hva.prove.walk import Step, walk
+from hva.runner.survey import Needs
 from hva.views.terminal import Terminal
 
 
@@ -28,7 +28,7 @@ class Round(ABC):
         return sum(proof.status != "unproven" for proof in self.proofs)
 
     @abstractmethod
-    def take(self, session: Session, needs: Needs, spec: CheckSpec, seats: Sequence[Seat]) -> None: ...
+    def take(self, session: Session, needs: Needs, spec: CheckSpec, slots: Sequence[RankSlot]) -> None: ...
 
     @abstractmethod
     def conclude(self) -> str | None:
@@ -36,8 +36,8 @@ class Round(ABC):
 
 
 class Declared(Round):
-    def take(self, session: Session, needs: Needs, spec: CheckSpec, seats: Sequence[Seat]) -> None:
-        self.proofs.append(prove_check(session, needs, spec, seats))
+    def take(self, session: Session, needs: Needs, spec: CheckSpec, slots: Sequence[RankSlot]) -> None:
+        self.proofs.append(prove_check(session, needs, spec, slots))
         show_proof(self.terminal, self.proofs[-1], self.verbose)
 
     def conclude(self) -> str | None:
@@ -48,10 +48,10 @@ class Declared(Round):
 class _Aimed(Round):
     """A round that learns a check's calls from a clean run."""
 
-    def take(self, session: Session, needs: Needs, spec: CheckSpec, seats: Sequence[Seat]) -> None:
-        proof = unless_runnable(needs, spec, seats)
+    def take(self, session: Session, needs: Needs, spec: CheckSpec, slots: Sequence[RankSlot]) -> None:
+        proof = unless_runnable(needs, spec, slots)
         if proof is None:
-            check = Range(session, spec, seats_for(spec, seats))
+            check = Range(session, spec, slots_for(spec, slots))
             clean = check.clean()
             proof = unless_passed(spec, [each.result for each in clean])
             if proof is None:

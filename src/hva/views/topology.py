@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
-from hva.gate.fabric import Rail, all_rails, auxiliary_ports, nearest, selection
-from hva.gate.gids import job_gid
-from hva.gate.keys import gpu_key
-from hva.gate.ports import port_findings
-from hva.gate.rails import Fabric, fabric_of
-from hva.gate.scope import Device, devices_of
 from hva.machine.distance import route
 from hva.model.facts import HostFacts
 from hva.model.settings import Config
 from hva.model.topology import PciGpu, Port, RdmaNic, Topology
+from hva.placement.fabric import NicPort, all_rails, auxiliary_ports, nearest, selection
+from hva.placement.gids import job_gid
+from hva.placement.keys import gpu_key
+from hva.placement.ports import port_findings
+from hva.placement.rails import Fabric, fabric_of
+from hva.placement.scope import Device, devices_of
 from hva.views.text import columns, one_line
 
 _UNKNOWN = "-"
@@ -66,7 +66,7 @@ def _gpu_scope(devices: Sequence[Device]) -> str:
     return scopes[0] if scopes else "another vendor's"
 
 
-def _matrix(rows: dict[PciGpu, list[Device]], nics: Sequence[RdmaNic], rails: Sequence[Rail]) -> list[str]:
+def _matrix(rows: dict[PciGpu, list[Device]], nics: Sequence[RdmaNic], rails: Sequence[NicPort]) -> list[str]:
     table = [["GPU", "PCI", *(nic.name for nic in nics)]]
     for gpu, devices in rows.items():
         near = {rail.nic.name for rail in nearest(gpu.path, rails)}

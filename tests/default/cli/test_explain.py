@@ -1,6 +1,6 @@
+from hva.agent.catalogue import load_builtin
 from hva.diagnose.table import causes_by_code
 from hva.kit.check import REGISTRY
-from hva.run.catalogue import load_builtin
 from hva.views.explanation import explain_cause, explain_check
 
 

@@ -128,7 +128,7 @@ def test_a_worker_that_is_killed_from_outside_is_no_fault_even_inside_a_driver(h
     site = """
         import os
         from hva import check
-        from hva.drivers.tap import in_flight
+        from hva.drivers.call_hooks import in_flight
 
         @check(category="site/x", level="quick")
         def is_killed():

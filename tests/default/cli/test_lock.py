@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
+from hva.agent.locks import DeviceLocks, holders_in
 from hva.model.messages import Claim
-from hva.run.locks import DeviceLocks, holders_in
 from support.cli import COMMAND, PATIENCE_S
 from support.processes import beacon, ends_within
 
@@ -80,7 +80,7 @@ def test_a_lock_is_held_while_checks_run_and_dies_with_its_holder(hva, folder):
     assert holder["devices"] == {"cpu": "the CPU device"}
     assert holders_in(folder) == []
     with closing(DeviceLocks()) as locks:
-        assert locks.take(Claim(folder, holder["devices"], "", "next")).obstacle is None
+        assert locks.take(Claim(folder, holder["devices"], "", "next")).held_by is None
 
 
 def test_a_folder_that_cannot_be_used_is_a_warning(hva, folder):

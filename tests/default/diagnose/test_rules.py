@@ -2,17 +2,17 @@
 
 import pytest
 
+from hva.agent.catalogue import load_builtin
 from hva.diagnose.case import EXPERIMENTS, Case, End, Question, observation_of, signature_of
 from hva.diagnose.reasoning import next_step
 from hva.diagnose.rule import BACK
 from hva.diagnose.rules import RULES
 from hva.diagnose.table import causes_by_code, finding
-from hva.kit.experiments import PROBES
+from hva.kit.experiments import EXPERIMENT_BODIES
 from hva.model.diagnosis import Observation
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
 from hva.model.topology import Gid
-from hva.run.catalogue import load_builtin
 from support.host import bridges, config_space, healthy, judge
 
 ROUTED = Gid(index=3, value="0000:0000:0000:0000:0000:ffff:0a00:0001", type="RoCE v2")
@@ -52,7 +52,7 @@ def named(*arguments, **options):
 
 def test_each_rule_names_a_cause_and_experiments_that_exist():
     load_builtin()
-    assert PROBES.keys() == EXPERIMENTS.keys()
+    assert EXPERIMENT_BODIES.keys() == EXPERIMENTS.keys()
     for rule in RULES:
         assert rule.cause in causes_by_code()
         assert {name.removesuffix(BACK) for name in rule.seen} <= EXPERIMENTS.keys()

@@ -124,7 +124,7 @@ def occupancy(library, addresses):
         import sys, msgspec
         from hva.model.facts import GpuRuntime, HostFacts, RuntimeGpu
         from hva.model.settings import Config
-        from hva.run.occupancy import read_occupancy
+        from hva.agent.occupancy import read_occupancy
         runtime = GpuRuntime(backend="cuda", devices=[RuntimeGpu(name="", bdf=bdf) for bdf in {addresses}])
         found = read_occupancy(HostFacts(name="h", runtime=runtime), range(3), Config(busy_settle_s=0))
         sys.stdout.buffer.write(msgspec.json.encode(found))

@@ -8,17 +8,17 @@ from msgspec.structs import replace
 
 from hva.fleet.draft import FleetDraft
 from hva.fleet.run import Options, _Run
-from hva.fleet.seating import seat_ranks
+from hva.fleet.seating import place_fleet
 from hva.gate.plan import make_plan
-from hva.launch.policies import platform_keys
-from hva.launch.suite import plan_run
-from hva.launch.survey import Survey, look_up_symbols
 from hva.model.errors import LaunchError
 from hva.model.fleet import HOST_MEMORY_CHECK, Fleet
-from hva.model.messages import Done
+from hva.model.messages import JobResult
 from hva.model.result import Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec, Unmet
+from hva.runner.policies import platform_keys
+from hva.runner.suite import plan_run
+from hva.runner.survey import Survey, look_up_symbols
 from hva.views.console import Console
 from hva.views.terminal import Terminal
 from support.sysfs import node
@@ -44,7 +44,9 @@ class Scripted:
         if self._rounds < 0:
             raise LaunchError("time is up")
         lost = Result("fail", "RETRY_EXC_ERR", error="LOST")
-        return [Done(0, lost if job.seat.host == self._mute else Result("pass"), msgpack.encode({})) for job in jobs]
+        return [
+            JobResult(0, lost if job.slot.host == self._mute else Result("pass"), msgpack.encode({})) for job in jobs
+        ]
 
     def brief(self, host, facts):
         pass
@@ -55,11 +57,11 @@ def planned(*hosts, per_host=None, **more):
     layout = {"ranks": len(facts) * (per_host or 1), "ranks_per_host": per_host or 1, "rank_per_nic": not per_host}
     settings = Settings(hosts=tuple(facts), **layout | more)
     survey = Survey({host: facts[host] for host in settings.hosts_with_ranks})
-    seat_ranks(survey, settings)
-    unmet = {(PAIR.id, seat): Unmet("hardware", "no NIC") for seat in survey.seats if not seat.placement.hca}
+    place_fleet(survey, settings)
+    unmet = {(PAIR.id, slot): Unmet("hardware", "no NIC") for slot in survey.slots if not slot.placement.hca}
     plan = make_plan([PAIR], None, survey.environments(), unmet, settings)
     fleet = Fleet(hosts=len(settings.hosts_with_ranks))
-    ranks = sum(not seat.extra for seat in survey.seats)
+    ranks = sum(not slot.extra_gpu for slot in survey.slots)
     return FleetDraft(replace(settings, ranks=ranks), survey=survey, plan=plan, fleet=fleet)
 
 
@@ -115,7 +117,7 @@ def test_a_policys_symbols_are_not_asked_of_a_host_that_has_left_the_survey():
 
 def test_the_policy_is_that_of_most_hosts_even_if_the_first_has_lost_its_nics(tmp_path, monkeypatch):
     draft = planned(without(nics=2), WHOLE, WHOLE)
-    usual = platform_keys(draft.survey.environments()[draft.survey.seats[-1]])[0]
+    usual = platform_keys(draft.survey.environments()[draft.survey.slots[-1]])[0]
     (path := tmp_path / f"{usual}.csv").write_text("test,class,when,expected,ticket,reason\nx,MUST_PASS\n")
     monkeypatch.setenv("HVA_POLICY_DIR", str(tmp_path))
     plan_run(Scripted(draft.settings), draft, [PAIR], lambda *_: {})
@@ -126,10 +128,10 @@ def test_a_host_is_listed_with_the_checks_that_only_others_could_run():
     draft = planned(WHOLE, WHOLE, WHOLE)
     specs = [CheckSpec(id=name, category="gpu/x", parts=("gpu",)) for name in ("a", "b", "nowhere")]
     unmet = {
-        (spec.id, seat): Unmet("software", "no dma-buf")
+        (spec.id, slot): Unmet("software", "no dma-buf")
         for spec in specs
-        for seat in draft.survey.seats
-        if seat.host == "n1" or spec.id == "nowhere"
+        for slot in draft.survey.slots
+        if slot.host == "n1" or spec.id == "nowhere"
     }
     draft.plan = make_plan(specs, None, draft.survey.environments(), unmet, draft.settings)
     assert draft.report(None).fleet.untested == {"2 check(s) that other hosts run: no dma-buf": "n1"}

@@ -7,19 +7,19 @@ import pytest
 from msgspec.structs import replace
 
 from hva.cli import fleet as command
+from hva.files.saved import read_report
 from hva.fleet.draft import FleetDraft
 from hva.fleet.groups import read_groups
 from hva.fleet.odd_ones import odd_ones
 from hva.fleet.rails import match_rails
-from hva.fleet.seating import once_a_device, seat_ranks
+from hva.fleet.seating import once_a_device, place_fleet
 from hva.gate.plan import make_plan
-from hva.launch.steps import Runs
-from hva.launch.survey import Survey
 from hva.model.errors import UsageError
 from hva.model.result import Result
-from hva.model.saved import read_report
 from hva.model.settings import Config, Settings
 from hva.model.spec import CheckSpec
+from hva.runner.steps import Runs
+from hva.runner.survey import Survey
 from support.sysfs import node, roce_gids
 
 ON_A_GPU = CheckSpec(id="x", category="gpu/x", parts=("gpu",), scope="gpu")
@@ -28,8 +28,8 @@ ON_A_GPU = CheckSpec(id="x", category="gpu/x", parts=("gpu",), scope="gpu")
 def seated(*trees):
     facts = {f"n{number}": replace(tree.facts(), name=f"n{number}") for number, tree in enumerate(trees)}
     survey, settings = Survey(facts), Settings(hosts=tuple(facts), ranks=len(facts), rank_per_nic=True)
-    seat_ranks(survey, settings)
-    return survey, replace(settings, ranks=sum(not seat.extra for seat in survey.seats))
+    place_fleet(survey, settings)
+    return survey, replace(settings, ranks=sum(not slot.extra_gpu for slot in survey.slots))
 
 
 def test_groups_are_lines_of_a_switch_and_hosts_or_slurms(tmp_path):
@@ -88,7 +88,7 @@ def test_each_gpu_is_checked_once_whether_it_has_two_nics_or_none():
     for host, gpus, nics in ((tree, [0], 3), (few, [0, 1], 1)):
         survey, settings = seated(host)
         [step] = make_plan([ON_A_GPU], None, survey.environments(), {}, settings).steps
-        assert ([seat.placement.gpu for seat in once_a_device(step).seats], settings.ranks) == (gpus, nics)
+        assert ([slot.placement.gpu for slot in once_a_device(step).slots], settings.ranks) == (gpus, nics)
 
 
 def test_odd_ones_out_are_folded():
@@ -115,7 +115,7 @@ def large():
     survey, settings = seated(*10 * [node(gpus=8, vendor="nvidia")])
     draft = FleetDraft(settings, survey=survey, plan=make_plan([ON_A_GPU], None, survey.environments(), {}, settings))
     [step] = draft.plan.steps
-    results = {seat: Result("fail" if seat.rank == 77 else "pass", rank=seat.rank) for seat in step.seats}
+    results = {slot: Result("fail" if slot.rank == 77 else "pass", rank=slot.rank) for slot in step.slots}
     draft.record(step, draft.with_parts(step, Runs(results, 1, 1)))
     return draft.report(None)
 

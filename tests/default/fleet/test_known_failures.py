@@ -6,18 +6,18 @@ from hva.diagnose.table import finding
 from hva.fleet.draft import FleetDraft
 from hva.gate.plan import make_plan
 from hva.gate.policy_csv import parse_policy
-from hva.launch.steps import Runs
-from hva.launch.survey import Survey
-from hva.model.facts import GpuRuntime, HostFacts, Seat
+from hva.model.facts import GpuRuntime, HostFacts, RankSlot
 from hva.model.result import Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec, KnownBug
+from hva.runner.steps import Runs
+from hva.runner.survey import Survey
 
 
 def judged(spec, row, reason, allowed=True):
-    seat, settings = Seat(rank=0, host="n1", slot=0), Settings(hosts=("n1",), allow_known_failures=allowed)
+    slot, settings = RankSlot(rank=0, host="n1", worker_index=0), Settings(hosts=("n1",), allow_known_failures=allowed)
     survey, policy = (
-        Survey({"n1": HostFacts(name="n1", runtime=GpuRuntime(backend="hip"))}, seats=[seat]),
+        Survey({"n1": HostFacts(name="n1", runtime=GpuRuntime(backend="hip"))}, slots=[slot]),
         parse_policy(f"c,{row}".encode(), "p"),
     )
     plan = make_plan([spec], policy, survey.environments(), {}, settings)
@@ -25,7 +25,7 @@ def judged(spec, row, reason, allowed=True):
     result = Result(
         "fail", reason, error=reason.partition(" with ")[2], findings=(finding("hip-vmm-bug", "n1/runtime", "no"),)
     )
-    draft.record(step, draft.with_parts(step, Runs({seat: result}, 1, 1)))
+    draft.record(step, draft.with_parts(step, Runs({slot: result}, 1, 1)))
     report = draft.report(None)
     return report.verdict, report.fleet.exclude
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from hva.cli import compare, policy
+from hva.files.saved import read_report
 from hva.model.fleet import GPU_MEMORY_CHECK, HOST_MEMORY_CHECK
-from hva.model.saved import read_report
 from hva.views.formats import render
 from hva.views.summary import as_text
 from support.cli import Hva

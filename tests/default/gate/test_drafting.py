@@ -5,7 +5,7 @@ from hva.gate.judge import judge
 from hva.gate.plan import make_plan
 from hva.gate.policy_csv import parse_policy
 from hva.model.environment import Environment
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.result import Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec, Unmet
@@ -70,8 +70,8 @@ def test_what_passed_on_one_host_of_a_run_is_not_excused_because_another_lacks_i
 def test_a_drafted_row_excuses_a_check_only_while_its_need_is_unmet(kind, strict, status):
     reports = [report(lacking("loops", "hardware", "no RDMA device"))]
     policy = parse_policy(policy_text(list(draft(reports)), reports).encode(), "draft")
-    seat, settings = Seat(rank=0, host="node1", slot=0), Settings(strict=strict)
-    unmet = {("loops", seat): Unmet(kind, "as it is now")} if kind else {}
-    [step] = make_plan([CheckSpec(id="loops", category="x/y")], policy, {seat: Environment()}, unmet, settings).steps
-    judged = judge(step, dict.fromkeys(step.seats, Result("pass")), settings, "hip")
+    slot, settings = RankSlot(rank=0, host="node1", worker_index=0), Settings(strict=strict)
+    unmet = {("loops", slot): Unmet(kind, "as it is now")} if kind else {}
+    [step] = make_plan([CheckSpec(id="loops", category="x/y")], policy, {slot: Environment()}, unmet, settings).steps
+    judged = judge(step, dict.fromkeys(step.slots, Result("pass")), settings, "hip")
     assert (judged.status, judged.not_covered) == (status, "as it is now" if status == "na" else None)

@@ -9,7 +9,7 @@ from hva.gate.plan import make_plan
 from hva.gate.policy_csv import parse_policy
 from hva.gate.requests import unused_nics
 from hva.model.environment import Environment, RdmaDevice
-from hva.model.facts import HostFacts, Placement, Seat
+from hva.model.facts import HostFacts, Placement, RankSlot
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec, Unmet
 
@@ -20,7 +20,7 @@ BURN = ("--level", "burn", "--duration", "0.1")
 BUSY = """
     from hva import check
     from hva.model.sharing import GpuLoad
-    from hva.run import occupancy
+    from hva.agent import occupancy
 
     occupancy.read_loads = lambda facts, ordinals: {{n: GpuLoad(percent=97 * (n in {gpus})) for n in ordinals}}
     check("unused", category="site/x")(lambda: None)
@@ -97,12 +97,12 @@ def test_a_two_rank_check_without_its_pair_is_not_covered_and_fails_strictly_if_
 
 
 def plan(policy, environment, settings=None, unmet=None, **placement):
-    seat, spec = (
-        Seat(rank=0, host="a", slot=0, placement=Placement(**placement)),
+    slot, spec = (
+        RankSlot(rank=0, host="a", worker_index=0, placement=Placement(**placement)),
         CheckSpec(id="x", category="y", parts=("nic",)),
     )
-    needs = {("x", seat): unmet} if unmet else {}
-    return make_plan([spec], parse_policy(policy.encode(), "p"), {seat: environment}, needs, settings or Settings())
+    needs = {("x", slot): unmet} if unmet else {}
+    return make_plan([spec], parse_policy(policy.encode(), "p"), {slot: environment}, needs, settings or Settings())
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_version_that_cannot_be_read_waives_no_check(term, there):
 
 
 def test_another_vendors_runtime_is_not_there():
-    assert plan("x,MUST_PASS,rocm>=7", Environment(gpu_count=1, gpu_vendor="nvidia")).steps[0].seats == []
+    assert plan("x,MUST_PASS,rocm>=7", Environment(gpu_count=1, gpu_vendor="nvidia")).steps[0].slots == []
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,17 @@
 import pytest
 from msgspec.structs import replace
 
-from hva.gate.sharing import busy_seats, describe_load, gpus_used, is_busy, locks_for, nics_used
+from hva.gate.sharing import busy_slots, describe_load, gpus_used, is_busy, locks_for, nics_used
 from hva.kit.faults import drop
 from hva.kit.verbs.usable import USABLE_NIC
-from hva.model.facts import Placement, Seat
+from hva.model.facts import Placement, RankSlot
 from hva.model.settings import Config
 from hva.model.sharing import GpuLoad, GpuProcess
 from hva.model.spec import CheckSpec
 from hva.model.units import GiB, MiB
 from support.sysfs import Tree, node
 
-SEAT = Seat(rank=0, host="h", slot=0, placement=Placement(gpu=1, hca="mlx5_1"))
+SLOT = RankSlot(rank=0, host="h", worker_index=0, placement=Placement(gpu=1, hca="mlx5_1"))
 
 
 def spec(*parts, **more):
@@ -32,8 +32,8 @@ def spec(*parts, **more):
 )
 def test_a_run_uses_the_devices_that_its_checks_reach(check, gpus, nics):
     facts = {"h": node(3, "nvidia").facts()}
-    assert gpus_used([check], [SEAT], facts) == {"h": gpus}
-    assert nics_used([check], [SEAT], facts, Config()) == {"h": nics}
+    assert gpus_used([check], [SLOT], facts) == {"h": gpus}
+    assert nics_used([check], [SLOT], facts, Config()) == {"h": nics}
 
 
 def test_a_gpus_lock_does_not_depend_on_a_visibility_mask():
@@ -87,11 +87,11 @@ def test_the_largest_users_are_named_first():
 
 
 def test_a_busy_neighbour_matters_only_to_a_check_that_reaches_it():
-    seat = replace(SEAT, busy_gpus=((0, "why"),))
-    assert busy_seats(spec("gpu"), [seat]) == {}
-    assert busy_seats(spec("gpu", needs=("gpu.peer",)), [seat]) == {seat: "why"}
+    slot = replace(SLOT, busy_gpus=((0, "why"),))
+    assert busy_slots(spec("gpu"), [slot]) == {}
+    assert busy_slots(spec("gpu", needs=("gpu.peer",)), [slot]) == {slot: "why"}
 
 
 def test_a_gpu_check_that_uses_a_nic_where_there_is_one_locks_it():
     check = spec("gpu", faults=(drop("post_send").where(USABLE_NIC).spec,))
-    assert nics_used([check], [SEAT], {"h": node(3, "nvidia").facts()}, Config()) == {"h": {"mlx5_1"}}
+    assert nics_used([check], [SLOT], {"h": node(3, "nvidia").facts()}, Config()) == {"h": {"mlx5_1"}}

@@ -4,21 +4,21 @@ from pathlib import Path
 
 import pytest
 
+from hva.agent.catalogue import load_builtin
 from hva.gate.lint import idle_rows
 from hva.gate.plan import make_plan
 from hva.gate.policy_csv import parse_policy
 from hva.kit.check import REGISTRY
 from hva.kit.needs import lacks_hardware
-from hva.launch.policies import SHIPPED, platform_policy
 from hva.model.environment import Environment, RdmaDevice
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.settings import Settings
-from hva.run.catalogue import load_builtin
+from hva.runner.policies import SHIPPED, platform_policy
 from support.compatibility import POLICY_IDS
 from support.rocm import POLICIES, RELEASES, failures_of, run_as
 
 PLATFORMS = THOR, IONIC, MI450 = "mi350_thor", "mi350_ionic", "mi450_ionic"
-SEATS = [Seat(rank=rank, host=str(rank), slot=0) for rank in (0, 1)]
+SLOTS = [RankSlot(rank=rank, host=str(rank), worker_index=0) for rank in (0, 1)]
 EXPORTS = ["hsa_amd_portable_export_dmabuf", "hsa_amd_portable_export_dmabuf_v2", "hipMemGetHandleForAddressRange"]
 SYMBOLS = [*EXPORTS, "ibv_reg_dmabuf_mr", "hipStreamWaitValue64", "libionic"]
 
@@ -60,13 +60,13 @@ def shipped(platform):
 
 def plan(specs, policy, rocm="10.0.0", gpus=8, symbols=SYMBOLS, unmet=None, nic=None):
     environment = Environment(vendor=nic, rocm_version=rocm, gpu_count=gpus, symbols=dict.fromkeys(symbols, True))
-    lacks = {(spec.id, seat): unmet for spec in specs for seat in SEATS} if unmet else {}
-    return make_plan(specs, policy, dict.fromkeys(SEATS, environment), lacks, Settings())
+    lacks = {(spec.id, slot): unmet for spec in specs for slot in SLOTS} if unmet else {}
+    return make_plan(specs, policy, dict.fromkeys(SLOTS, environment), lacks, Settings())
 
 
 def decisions(specs, platform, **machine):
     made = plan([spec for spec in specs if not spec.synthetic], shipped(platform), **machine)
-    return {step.spec.id: step.decisions[SEATS[0]] for step in made.steps}
+    return {step.spec.id: step.decisions[SLOTS[0]] for step in made.steps}
 
 
 def classed(found, check_class):
@@ -210,6 +210,6 @@ def test_the_exchanges_among_four_gpus_are_skipped_on_fewer(specs):
 
 def test_a_policy_of_the_old_ids_runs_them_and_says_what_it_leaves_out(specs):
     made = plan(specs, parse_policy("".join(f"{name},MUST_PASS\n" for name in POLICY_IDS).encode(), "old.csv"))
-    assert {step.spec.id for step in made.steps if step.seats} == set(POLICY_IDS)
+    assert {step.spec.id for step in made.steps if step.slots} == set(POLICY_IDS)
     assert "every_bit_survives_moving_inversions" in made.unlisted
     assert f"{len(specs) - 148} check(s) not in the policy" in made.notes[-1]

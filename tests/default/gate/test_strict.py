@@ -7,20 +7,20 @@ from hva.gate.plan import make_plan
 from hva.gate.policy_csv import parse_policy
 from hva.kit.needs import lacks_by_design
 from hva.model.environment import Environment, RdmaDevice
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.result import Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 from support.gpu import GPU_CHECKS
 from support.host import healthy
 
-SEAT, STRICT = Seat(rank=0, host="h", slot=0), Settings(strict=True)
+SLOT, STRICT = RankSlot(rank=0, host="h", worker_index=0), Settings(strict=True)
 
 
 def entry_for(category, environment, outcome="na", unmet=None, rows=None):
     spec, policy = CheckSpec(id="c", category=category), rows and parse_policy(rows.encode(), "p")
-    (step,) = make_plan([spec], policy, {SEAT: environment}, {("c", SEAT): unmet} if unmet else {}, STRICT).steps
-    return judge(step, {seat: Result(outcome, "why") for seat in step.seats}, STRICT, "hip")
+    (step,) = make_plan([spec], policy, {SLOT: environment}, {("c", SLOT): unmet} if unmet else {}, STRICT).steps
+    return judge(step, {slot: Result(outcome, "why") for slot in step.slots}, STRICT, "hip")
 
 
 def over(link_layer):

@@ -9,7 +9,7 @@ from hva.gate.plan import make_plan
 from hva.gate.policy_csv import parse_policy
 from hva.gate.verdict import are_homogeneous, merge_findings, why_gate_fails
 from hva.model.environment import Environment
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.result import Finding, Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec, KnownBug, Unmet
@@ -19,17 +19,17 @@ SPEC = CheckSpec(id="c", category="gpu/x", known_bugs=(KnownBug("ROCM-1", "SIGSE
 
 def entry_for(rows, *results, unmet=None, environments=None, **flags):
     """`rows` is a policy, or None for discovery. Each result is an outcome, a Result, or None for no result."""
-    seats = [Seat(rank=rank, host="h", slot=rank) for rank in range(len(results))]
-    settings = Settings(ranks=len(seats), **flags)
-    lacks = {("c", seat): Unmet(unmet, "it is not there") for seat in seats if unmet}
+    slots = [RankSlot(rank=rank, host="h", worker_index=rank) for rank in range(len(results))]
+    settings = Settings(ranks=len(slots), **flags)
+    lacks = {("c", slot): Unmet(unmet, "it is not there") for slot in slots if unmet}
     policy = parse_policy(rows.encode(), "p") if rows else None
-    environments = dict(zip(seats, environments or [Environment()] * len(seats), strict=True))
+    environments = dict(zip(slots, environments or [Environment()] * len(slots), strict=True))
     (step,) = make_plan([SPEC], policy, environments, lacks, settings).steps
     given = {
-        seat: Result(each, rank=seat.rank) if isinstance(each, str) else each
-        for seat, each in zip(seats, results, strict=True)
+        slot: Result(each, rank=slot.rank) if isinstance(each, str) else each
+        for slot, each in zip(slots, results, strict=True)
     }
-    return judge(step, {seat: given[seat] for seat in step.seats if given[seat]}, settings, "hip")
+    return judge(step, {slot: given[slot] for slot in step.slots if given[slot]}, settings, "hip")
 
 
 @pytest.mark.parametrize(

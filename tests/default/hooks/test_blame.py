@@ -12,18 +12,18 @@ from hva.hooks import blame, excuses
 from hva.hooks.session import Failure
 from hva.hooks.slurm_node import NodeState, reason_for, why_not_resume
 from hva.kit.endings import result_of
-from hva.launch.draft import Draft
-from hva.launch.steps import Runs
-from hva.launch.survey import Survey
-from hva.model.facts import GpuRuntime, HostFacts, RuntimeGpu, Seat
+from hva.model.facts import GpuRuntime, HostFacts, RankSlot, RuntimeGpu
 from hva.model.messages import DetectGpus, Job, JudgeNeed, RunCheck
 from hva.model.result import Result
 from hva.model.settings import Config, Settings
 from hva.model.spec import CheckSpec, Unmet
+from hva.runner.draft import Draft
+from hva.runner.steps import Runs
+from hva.runner.survey import Survey
 from support.sysfs import node
 
 FACTS = HostFacts(name="node7", runtime=GpuRuntime(backend="cuda", devices=(RuntimeGpu(name="x", bdf="0000:3b:00.0"),)))
-SEAT = Seat(rank=0, host="node7", slot=0)
+SLOT = RankSlot(rank=0, host="node7", worker_index=0)
 SPEC = CheckSpec(id="copies", category="gpu/x", parts=("gpu",), needs=("gpu",))
 PASS = Result("pass")
 
@@ -36,12 +36,12 @@ def failed(reason, **more):
 def answer(result=None, *, task=None, hurried=False, row=None, unmet=None, stopped=None, spared=None, **more):
     """With a `task`, the result is that of a step before the checks."""
     settings = Settings(allow_known_failures=True, config=Config(expect={"gpus": 8}))
-    draft = Draft(settings, survey=Survey({"node7": FACTS}, [SEAT]))
-    needs = {("copies", SEAT): unmet} if unmet else {}
+    draft = Draft(settings, survey=Survey({"node7": FACTS}, [SLOT]))
+    needs = {("copies", SLOT): unmet} if unmet else {}
     draft.plan = make_plan([SPEC], row and Policy([row]), draft.survey.environments(), needs, draft.settings)
     if result and not task:
-        draft.record(draft.plan.steps[0], Runs({SEAT: result}, 1, 0))
-    job = Job(SEAT, task or RunCheck("copies"), 1)
+        draft.record(draft.plan.steps[0], Runs({SLOT: result}, 1, 0))
+    job = Job(SLOT, task or RunCheck("copies"), 1)
     # The worker's own result has no diagnosis yet; only a host check states findings itself.
     raw = result and (result if more.get("stated") else replace(result, findings=()))
     failures = [Failure(job, raw, hurried)] if result and result.outcome == "fail" else []
@@ -170,7 +170,7 @@ def test_gpus_that_a_runtime_had_no_time_to_list_are_missed_only_if_the_bus_lack
         finding("gpu-runtime-down", "node7", runtime.problem.reason),
     )
     counted = failed(f"node7/GPUs: {findings[0].summary}", failed_by="comparison", findings=findings)
-    hurried = Failure(Job(SEAT, DetectGpus(), 1), HANG, hurried=True)
+    hurried = Failure(Job(SLOT, DetectGpus(), 1), HANG, hurried=True)
     assert answer(counted, stated=True, facts=facts, before=[hurried]).state == state
 
 

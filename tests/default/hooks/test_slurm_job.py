@@ -2,9 +2,9 @@
 
 import pytest
 
-from hva.gate.scope import expected_runtime
 from hva.hooks.slurm_job import job_masks
 from hva.machine.topology import read_topology
+from hva.placement.scope import expected_runtime
 from support.sysfs import Tree
 
 FIRST, SECOND, THIRD = "0000:05:00.0", "0000:35:00.0", "0000:75:00.0"

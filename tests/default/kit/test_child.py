@@ -10,7 +10,7 @@ from support.gpu import proofs
 SOURCE = """
     import ctypes, os, signal, threading
     from hva import check
-    from hva.drivers.tap import in_flight
+    from hva.drivers.call_hooks import in_flight
     from hva.kit.child import Child, Parent, in_child
     from hva.kit.faults import drop, fail
     from hva.kit.gpu import Gpu

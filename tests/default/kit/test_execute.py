@@ -1,12 +1,12 @@
 from hva.drivers.errors import DriverError
 from hva.kit.execute import execute
 from hva.kit.trial import Trial
-from hva.model.facts import HostFacts, Seat
+from hva.model.facts import HostFacts, RankSlot
 from hva.model.settings import Settings
 
 
 def trial(**settings):
-    return Trial("c", Settings(**settings), HostFacts(name="h"), Seat(rank=0, host="h", slot=0))
+    return Trial("c", Settings(**settings), HostFacts(name="h"), RankSlot(rank=0, host="h", worker_index=0))
 
 
 def refuse():

@@ -9,7 +9,7 @@ from hva.kit.outcomes import WITNESSES, expect_equal
 from hva.kit.patterns import Pattern
 from hva.kit.provenance import move_near_devices
 from hva.kit.trial import Trial
-from hva.model.facts import Placement, Seat
+from hva.model.facts import Placement, RankSlot
 from hva.model.metric import Receipt
 from hva.model.settings import Config, Settings
 from hva.model.units import MiB
@@ -130,7 +130,7 @@ def test_the_thread_moves_to_the_devices_node_and_back():
 
     tree, allowed = node(2), os.sched_getaffinity(0)
     tree.put("/sys/devices/system/node/node1", cpulist=f"{max(allowed)},9000-9003")
-    trial = OnANic("", PERF, tree.facts(), Seat(rank=0, host="", slot=0, placement=Placement(hca="mlx5_1")))
+    trial = OnANic("", PERF, tree.facts(), RankSlot(rank=0, host="", worker_index=0, placement=Placement(hca="mlx5_1")))
     said, during = move_near_devices(trial, tree.root()), os.sched_getaffinity(0)
     trial.releases.pop()()
     assert (said, during, os.sched_getaffinity(0)) == ("1 of NUMA node 1", {max(allowed)}, allowed)

@@ -7,20 +7,20 @@ import threading
 
 import pytest
 
+from hva.agent.loop import Loop
 from hva.launch.session import Session
 from hva.model.errors import LaunchError
 from hva.model.settings import Settings
-from hva.run.loop import Loop
 from support.cli import PATIENCE_S
 from support.hosts import stand_in_program
 
 OUTLIVING = '''
 import json
-from hva.launch.catalogue import describe_checks
+from hva.runner.catalogue import describe_checks
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
-from hva.launch.steps import run_check
-from hva.launch.survey import survey_hosts
+from hva.runner.steps import run_check
+from hva.runner.survey import survey_hosts
 from hva.model.settings import Settings, SiteFile
 
 SITE = b"""
@@ -32,7 +32,7 @@ from hva.kit.trial import Trial
 @check(category="site/x")
 def talk(peer: Peer, trial: Trial):
     peer.barrier()
-    if trial.seat.rank == 1:
+    if trial.slot.rank == 1:
         os.kill(int(open(f"/proc/{os.getppid()}/stat").read().rpartition(")")[2].split()[1]), signal.SIGKILL)
         signal.pause()
     peer.barrier()
@@ -42,8 +42,8 @@ settings = Settings(ranks=5, hosts=hosts, site_files=(SiteFile("site.py", SITE),
 with interruptible() as loop:
     [talk] = [spec for spec in describe_checks(loop, settings) if spec.id == "talk"]
     with Session(loop, settings, outlive_hosts=True) as session:
-        seats = survey_hosts(session).seats
-        rounds = [run_check(session, talk, seats).values() for _ in range(2)]
+        slots = survey_hosts(session).slots
+        rounds = [run_check(session, talk, slots).values() for _ in range(2)]
 print(json.dumps([session.lost, *([(each.rank, each.outcome, each.reason) for each in one] for one in rounds)]))
 '''
 

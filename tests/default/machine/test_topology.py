@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hva.gate.environment import environment_of, scope_note
-from hva.gate.placement import place, placement_findings
 from hva.machine.distance import route
 from hva.machine.files import ABSENT, Failure, Folder, Link, Root
 from hva.machine.topology import read_topology
 from hva.model.settings import Config, Settings
 from hva.model.topology import Topology
+from hva.placement.environment import environment_of, scope_note
+from hva.placement.ranks import place, placement_findings
 from hva.views.topology import describe
 from support.sysfs import V1, V2, Tree, node, nvidia_uuid
 

@@ -17,10 +17,10 @@ def time(*samples, **receipt):
     return Metric.of("lat", "us/op", samples, None, Receipt(model="H100", **receipt))
 
 
-def doubted(*seats, **config):
-    """Each seat is a metric, or a tuple of them."""
-    results = [Result("pass", metrics=each if isinstance(each, tuple) else (each,)) for each in seats]
-    return [(doubt.seat, doubt.cause) for doubt in doubts_about(results, Config(**config))]
+def doubted(*slots, **config):
+    """Each slot is a metric, or a tuple of them."""
+    results = [Result("pass", metrics=each if isinstance(each, tuple) else (each,)) for each in slots]
+    return [(doubt.slot, doubt.cause) for doubt in doubts_about(results, Config(**config))]
 
 
 def test_a_figure_is_shown_as_a_share_of_its_link():
@@ -78,10 +78,10 @@ def test_a_copy_need_fill_only_one_of_several_xgmi_links():
 
 
 def test_a_stand_in_is_held_only_against_the_sites_bounds():
-    seats = [rate(value, link=PCIE, stand_in="the simulator") for value in (1, 50, 900)]
-    assert doubted(*seats) == []
-    assert share_of_link(seats[1]) == ""
-    assert doubted(*seats, floors={"h2d": 2}) == [(0, "slower-than-required")]
+    slots = [rate(value, link=PCIE, stand_in="the simulator") for value in (1, 50, 900)]
+    assert doubted(*slots) == []
+    assert share_of_link(slots[1]) == ""
+    assert doubted(*slots, floors={"h2d": 2}) == [(0, "slower-than-required")]
 
 
 @pytest.mark.parametrize(("glob", "count"), [("h2d", 0), ("h2*", 0), ("h2d.1KiB", 1), ("h2d.*", 1), ("d2h", 0)])

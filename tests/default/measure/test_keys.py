@@ -53,6 +53,6 @@ def test_no_metric_is_made_of_bad_samples(samples):
 
 
 def test_the_lowest_rank_with_data_is_unprefixed_and_further_gpus_are_named():
-    seats = [(0, "", False), (1, "GPU 0", True), (1, "GPU 5", True), (2, "GPU 1", True)]
-    results = [Result("pass", rank=r, device=d, metrics=(Metric.of("a", "GB/s", [1]),) * has) for r, d, has in seats]
+    slots = [(0, "", False), (1, "GPU 0", True), (1, "GPU 5", True), (2, "GPU 1", True)]
+    results = [Result("pass", rank=r, device=d, metrics=(Metric.of("a", "GB/s", [1]),) * has) for r, d, has in slots]
     assert [metric.name for metric in named_metrics(results)] == ["a", "gpu5.a", "rank2.a"]

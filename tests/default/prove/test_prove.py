@@ -12,7 +12,7 @@ SOURCE = """
     from hva import check
     from hva.drivers.library import Library
     from hva.drivers.table import Convention, Entry, Table
-    from hva.drivers.tap import spared
+    from hva.drivers.call_hooks import spared
     from hva.kit.faults import drop, fail, flip_bit, stall
     from hva.kit.needs import lacks_hardware, need
 

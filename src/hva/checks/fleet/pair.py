@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, cast
 
+from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
-from hva.drivers.tap import falls_back
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit, shift, shorten
 from hva.kit.gpu import Gpu

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from hva.drivers.tap import falls_back
+from hva.drivers.call_hooks import falls_back
 from hva.kit.check import check
 from hva.kit.faults import drop, flip_bit
 from hva.kit.gpu import Gpu

@@ -3,9 +3,9 @@
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
+from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.hipcuda.driver import OUT
-from hva.drivers.tap import falls_back
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit, lie
 from hva.kit.gpu import Gpu, indices

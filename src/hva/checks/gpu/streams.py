@@ -3,9 +3,9 @@
 import ctypes
 import time
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.hipcuda.context import Context
 from hva.drivers.gpu.hipcuda.driver import OUT
-from hva.drivers.tap import spared
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit, lie, reorder
 from hva.kit.gpu import Gpu, indices

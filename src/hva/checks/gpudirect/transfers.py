@@ -2,8 +2,8 @@
 
 from itertools import product
 
+from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
-from hva.drivers.tap import falls_back
 from hva.kit.check import check
 from hva.kit.faults import Fault, drop, fail
 from hva.kit.gpu import Gpu

@@ -1,7 +1,5 @@
 """When a GPU that is already waiting, or has already looked, sees what a NIC wrote."""
 
-from hva.gate.fabric import Rail, fabric_rails, nearest
-from hva.gate.gids import job_gid
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit
 from hva.kit.gpu import Gpu
@@ -22,6 +20,8 @@ from hva.kit.verbs.waiting import comes_true
 from hva.model.gpudirect import CATEGORY
 from hva.model.spec import Unmet
 from hva.model.units import KiB
+from hva.placement.fabric import NicPort, fabric_rails, nearest
+from hva.placement.gids import job_gid
 
 POST = "post_send"
 FLAG_MEMORY = reachable("finegrain")
@@ -70,7 +70,7 @@ def running_kernel_sees_a_flushed_write(gpu: Gpu, nic: Nic, meter: Meter) -> Non
         last_word.expect(Pattern(2).at(size - _FLUSHED), "the target of gdr.read_flush")
 
 
-def next_nearest(gpu: Gpu, nic: Nic) -> Rail | Unmet:
+def next_nearest(gpu: Gpu, nic: Nic) -> NicPort | Unmet:
     """Of the NICs like ours, the nearest that is not the GPU's nearest. A simulated GPU is nearest to its rank's."""
     trial, path = gpu.trial, pci_path_of(gpu)
     rails = [
@@ -86,7 +86,7 @@ def next_nearest(gpu: Gpu, nic: Nic) -> Rail | Unmet:
     return next(iter(nearest(path, others) or others), lacks_hardware("no usable NIC is further from the GPU"))
 
 
-def _domain_on(nic: Nic, rail: Rail) -> Domain:
+def _domain_on(nic: Nic, rail: NicPort) -> Domain:
     gid = job_gid(rail.port, nic.trial.facts.topology.environ)
     return nic if rail == nic.rail or not gid else Domain(Port(nic.trial, rail.nic.name, rail.port.number, gid.index))
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
-from hva.gate.rails import grouped
 from hva.kit.host import Machine
 from hva.model.topology import PciGpu
+from hva.placement.rails import grouped
 
 T = TypeVar("T")
 

@@ -5,24 +5,24 @@ import re
 from msgspec.structs import replace
 
 from hva.checks.host.ports import needed_rails
-from hva.gate.fabric import Rail, all_rails, selection
-from hva.gate.ports import absent_nics
-from hva.gate.rails import Fabric, card_at, fabric_of, grouped, most_reach
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.machine import nics, pci
 from hva.machine.distance import route, share_a_switch
 from hva.machine.files import ABSENT, Entry, Folder
 from hva.model.settings import Config
 from hva.model.topology import NetworkCard, PciGpu, PciPath
+from hva.placement.fabric import NicPort, all_rails, selection
+from hva.placement.ports import absent_nics
+from hva.placement.rails import Fabric, card_at, fabric_of, grouped, most_reach
 
 _HCA = "NCCL_IB_HCA"
 
 
-def _pci_rails(machine: Machine) -> list[Rail]:
+def _pci_rails(machine: Machine) -> list[NicPort]:
     return [rail for rail in machine.fabric.ports if all(rail.model) and not rail.nic.withheld_by]
 
 
-def _without_rdma(machine: Machine, rails: list[Rail]) -> dict[str, Entry]:
+def _without_rdma(machine: Machine, rails: list[NicPort]) -> dict[str, Entry]:
     cards = {card_at(rail.nic) for rail in rails}
     gone = [nic for nic in machine.facts.topology.nics if card_at(nic) in cards]
     paths = (
@@ -227,5 +227,5 @@ def nccl_ib_hca_takes_the_rails(machine: Machine) -> None:
     machine.note(f"{len(taken)} port(s)")
 
 
-def _total(rails: list[Rail]) -> float:
+def _total(rails: list[NicPort]) -> float:
     return sum(rail.port.gbps or 0 for rail in rails)

@@ -1,8 +1,8 @@
 """The host's memory nodes."""
 
-from hva.gate.nccl_values import nccl_number
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.machine.system import NUMA_NODES, numa_nodes
+from hva.placement.job_settings import nccl_number
 
 _BALANCING = "/proc/sys/kernel/numa_balancing"
 

@@ -14,8 +14,6 @@ from hva.drivers.nvml import (
     NvmlGpu,
     error_name,
 )
-from hva.gate.cliques import TURNED_OFF_BY, why_cliques_are_unused
-from hva.gate.scope import count_alike, gpus_of
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.kit.host.fixture import RUNTIME
 from hva.kit.host.questions import NVML
@@ -26,6 +24,8 @@ from hva.machine.snapshot import OLDER_SNAPSHOT
 from hva.machine.system import is_virtual
 from hva.model.spec import Unmet
 from hva.model.topology import PciGpu
+from hva.placement.job_settings import TURNED_OFF_BY, why_cliques_are_unused
+from hva.placement.scope import count_alike, gpus_of
 
 _NO_FABRIC = "no GPU reports an NVSwitch fabric"
 # The most of each that pass without a warning. A link corrects the first two itself, and a few are normal.

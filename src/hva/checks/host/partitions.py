@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from hva.checks.host.ports import folder_of
-from hva.gate.fabric import Rail
-from hva.gate.traffic import FULL_MEMBER, PARTITION, full_indexes, index_of_partition, nccl_pkey_index
 from hva.kit.host import Damage, Machine, causes, host_check
+from hva.placement.fabric import NicPort
+from hva.placement.job_settings import FULL_MEMBER, PARTITION, full_indexes, index_of_partition, nccl_pkey_index
 
 _SETTING = "NCCL_IB_PKEY"
 
@@ -48,21 +48,21 @@ def nccl_would_use_a_full_partition_key(machine: Machine) -> None:
     machine.require_seen((rail for rail in rails if rail not in seen), "the table of partition keys")
 
 
-def _key_of(machine: Machine, rail: Rail) -> int:
+def _key_of(machine: Machine, rail: NicPort) -> int:
     """Returns the key that a job would use, or 0 for an empty slot."""
     keys, wanted = rail.port.pkeys, machine.config.partition_key
     index = nccl_pkey_index(machine.environ) if wanted is None else index_of_partition(keys, wanted)
     return keys[index] if index is not None and index < len(keys) else 0
 
 
-def _usual_key(machine: Machine, rail: Rail, rails: Sequence[Rail]) -> int | None:
+def _usual_key(machine: Machine, rail: NicPort, rails: Sequence[NicPort]) -> int | None:
     """Returns the full key that most ports of its kind would use. Rails may each have a partition of their own."""
     keys = [_key_of(machine, other) for other in rails if other.kind == rail.kind]
     key, count = Counter(keys).most_common(1)[0]
     return key if 2 * count > len(keys) and key & FULL_MEMBER and key & PARTITION else None
 
 
-def _fault_of(machine: Machine, rail: Rail, rails: Sequence[Rail]) -> tuple[str, str] | None:
+def _fault_of(machine: Machine, rail: NicPort, rails: Sequence[NicPort]) -> tuple[str, str] | None:
     """Returns the cause and the summary."""
     wanted, index = machine.config.partition_key, nccl_pkey_index(machine.environ)
     who = machine.facts.topology.setting(_SETTING) if _SETTING in machine.environ else f"NCCL, with no {_SETTING},"

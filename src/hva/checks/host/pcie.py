@@ -5,8 +5,6 @@ from functools import cached_property
 
 from hva.checks.host._siblings import sibling_groups
 from hva.checks.host.ports import needed_rails
-from hva.gate.keys import is_superchip
-from hva.gate.rails import card_at
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.machine.counters import aer_counters
 from hva.machine.link_rates import link_gbps
@@ -14,6 +12,8 @@ from hva.machine.pci import Function, card_of
 from hva.machine.pcie import PcieLink, links_above
 from hva.machine.system import is_virtual
 from hva.model.topology import PciGpu, RdmaNic
+from hva.placement.keys import is_superchip
+from hva.placement.rails import card_at
 
 _NO_DEVICE = "no GPU or ACTIVE NIC on the PCI bus is in scope"
 # A link corrects a few errors whenever it trains.

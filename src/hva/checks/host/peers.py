@@ -2,9 +2,6 @@
 
 from hva.checks.host.pcie import Card, cards_of
 from hva.checks.host.ports import needed_rails
-from hva.gate.fabric import Rail
-from hva.gate.keys import is_superchip
-from hva.gate.nccl_values import nccl_number
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.kit.host.questions import DMABUF_SUPPORT
 from hva.machine import pcie, system
@@ -20,6 +17,9 @@ from hva.machine.gpudirect import (
 from hva.machine.gpus import NVIDIA
 from hva.machine.pci import Function
 from hva.model.topology import PciGpu
+from hva.placement.fabric import NicPort
+from hva.placement.job_settings import nccl_number
+from hva.placement.keys import is_superchip
 
 _VGA = 0x030000
 # The values of NCCL_NET_GDR_LEVEL that allow it.
@@ -127,14 +127,14 @@ def gpudirect_has_kernel_support(machine: Machine) -> None:
     vendor, root = gpus[0].vendor, machine.root
     if has_peer_memory(root, vendor) or all(has_efa_peer_memory(root, rail.nic.name) for rail in rails):
         machine.note("peer memory")
-    elif not (obstacle := _obstacle_to_dmabuf(machine, vendor, rails)):
+    elif not (held_by := _obstacle_to_dmabuf(machine, vendor, rails)):
         machine.note("dma-buf")
     else:
         sure = any(_would_use_gpudirect(machine, gpu, rail) for gpu in gpus for rail in needed_rails(machine))
-        machine.report(f"{vendor}-peermem-missing", None, f"no peer-memory module is loaded, and {obstacle}", sure=sure)
+        machine.report(f"{vendor}-peermem-missing", None, f"no peer-memory module is loaded, and {held_by}", sure=sure)
 
 
-def _obstacle_to_dmabuf(machine: Machine, vendor: str, rails: list[Rail]) -> str | None:
+def _obstacle_to_dmabuf(machine: Machine, vendor: str, rails: list[NicPort]) -> str | None:
     module = machine.root.text(f"{NVIDIA}/version") if vendor == "nvidia" else None
     if module and "Open Kernel Module" not in module:
         return "NVIDIA's closed kernel module exports no dma-buf"
@@ -150,7 +150,7 @@ def _obstacle_to_dmabuf(machine: Machine, vendor: str, rails: list[Rail]) -> str
     return None if nccl_number(machine.environ, "NCCL_DMABUF_ENABLE", 1) else "NCCL_DMABUF_ENABLE=0 turns dma-buf off"
 
 
-def _would_use_gpudirect(machine: Machine, gpu: PciGpu, rail: Rail) -> bool:
+def _would_use_gpudirect(machine: Machine, gpu: PciGpu, rail: NicPort) -> bool:
     """By default NCCL uses it below a switch. A VM hides its switches, and a topology file tells NCCL of them."""
     level = machine.environ.get("NCCL_NET_GDR_LEVEL", "").upper()
     # EFA's driver finds the GPU's by itself, once memory is first registered.

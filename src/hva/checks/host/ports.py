@@ -2,13 +2,13 @@
 
 import re
 
-from hva.gate.fabric import Rail
-from hva.gate.ports import port_findings
-from hva.gate.rails import LEAST_SHARE, grouped, rated_gbps
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.kit.host.questions import PROVIDERS, Providers
 from hva.machine.counters import port_counters
 from hva.machine.nics import DEVICES
+from hva.placement.fabric import NicPort
+from hva.placement.ports import port_findings
+from hva.placement.rails import LEAST_SHARE, grouped, rated_gbps
 
 _NO_PORT = "no ACTIVE RDMA port is in scope"
 _FLAP_COUNTERS = ("link_downed", "link_error_recovery")
@@ -16,11 +16,11 @@ _FLAP_COUNTERS = ("link_downed", "link_error_recovery")
 _MOST_FLAPS = 5
 
 
-def folder_of(rail: Rail) -> str:
+def folder_of(rail: NicPort) -> str:
     return f"{DEVICES}/{rail.nic.name}/ports/{rail.port.number}"
 
 
-def needed_rails(machine: Machine) -> list[Rail]:
+def needed_rails(machine: Machine) -> list[NicPort]:
     return list(filter(machine.needs_rail, machine.rails()))
 
 
@@ -76,7 +76,7 @@ def sibling_ports_have_one_rate(machine: Machine) -> None:
     machine.require_seen((rail for rail in judged if not rail.port.gbps), "the rate")
 
 
-def _far_below_its_model(rail: Rail) -> str | None:
+def _far_below_its_model(rail: NicPort) -> str | None:
     """All ports come up alike behind a switch that is set up wrongly, or with a batch of wrong cables."""
     rated, gbps = rated_gbps(rail), rail.port.gbps
     if rated and gbps and gbps <= LEAST_SHARE * rated:
@@ -167,7 +167,7 @@ def libibverbs_lists_every_nic(machine: Machine) -> None:
         machine.report(cause, rail.nic, summary, "observed", sure=machine.needs_rail(rail))
 
 
-def _why_unlisted(rail: Rail, warnings: str) -> tuple[str, str]:
+def _why_unlisted(rail: NicPort, warnings: str) -> tuple[str, str]:
     nic = rail.nic
     if not nic.uverbs:
         return "device-node-missing", "the kernel offers no verbs device for it: is ib_uverbs loaded?"

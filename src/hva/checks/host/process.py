@@ -2,13 +2,13 @@
 
 import errno
 
-from hva.gate.fabric import fabric_rails
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.kit.host.fixture import Part
 from hva.kit.host.questions import SHARED_MEMORY, SharedMemory
 from hva.machine import kfd, network, nodes, system
 from hva.machine.files import ABSENT, Failure
 from hva.model.units import GiB, MiB, format_size
+from hva.placement.fabric import fabric_rails
 
 # The largest of the defaults of distributions and of Docker, which NCCL outgrows as it starts.
 _DEFAULT_LIMIT = 64 * MiB

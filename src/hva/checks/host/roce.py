@@ -2,11 +2,11 @@
 
 from hva.checks.host._siblings import sibling_groups
 from hva.checks.host.ports import folder_of
-from hva.gate.fabric import Rail
-from hva.gate.gids import default_gid, nccl_gid_index, pinned_gid_index
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.machine import network
 from hva.machine.files import ABSENT
+from hva.placement.fabric import NicPort
+from hva.placement.gids import default_gid, nccl_gid_index, pinned_gid_index
 
 _V1, _V2 = "IB/RoCE v1", "RoCE v2"
 _LINK_LOCAL = "fe80:0000:0000:0000:0000:0000:0000:0009"
@@ -17,7 +17,7 @@ _NO_CHOICE = dict.fromkeys(("NCCL_IB_GID_INDEX", "NCCL_IB_ADDR_FAMILY", "NCCL_IB
 _SEARCH = ("NCCL_IB_ADDR_RANGE", "NCCL_IB_ADDR_FAMILY")
 
 
-def _roce_rails(machine: Machine) -> list[Rail]:
+def _roce_rails(machine: Machine) -> list[NicPort]:
     """InfiniBand's GIDs are link-local by design, and NCCL doesn't choose among them."""
     return [rail for rail in machine.rails() if rail.port.link_layer == "Ethernet"]
 
@@ -74,7 +74,7 @@ def nccl_would_choose_a_routable_gid(machine: Machine) -> None:
     machine.require_seen((rail for rail in rails if rail not in seen), "the GID table")
 
 
-def _why_empty(rail: Rail, index: int, works_on_siblings: bool, machine: Machine) -> tuple[str, str]:
+def _why_empty(rail: NicPort, index: int, works_on_siblings: bool, machine: Machine) -> tuple[str, str]:
     best = default_gid(rail.port)
     if best is None:
         return "gid-none", "its GID table is empty"
@@ -88,7 +88,7 @@ def _why_empty(rail: Rail, index: int, works_on_siblings: bool, machine: Machine
     return "gid-empty-slot", f"{summary}; {instead}"
 
 
-def _judge_gid(machine: Machine, rail: Rail, index: int) -> None:
+def _judge_gid(machine: Machine, rail: NicPort, index: int) -> None:
     """Any GID works among hosts on one switch, so a poor one only warns."""
     gid, best = rail.port.gid(index), default_gid(rail.port)
     if gid is None or best is None:
@@ -111,7 +111,7 @@ def _judge_gid(machine: Machine, rail: Rail, index: int) -> None:
         machine.note(f"GID {index}")
 
 
-def _roce_siblings(machine: Machine) -> list[list[Rail]]:
+def _roce_siblings(machine: Machine) -> list[list[NicPort]]:
     return sibling_groups(_roce_rails(machine), lambda rail: rail.kind)
 
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from ipaddress import ip_address
 
 from hva.drivers.addresses import Addresses, InterfaceAddress
-from hva.gate.interfaces import Interface, NamedAddress, default_choice, list_interfaces, named_interfaces, takes
-from hva.gate.nccl_values import rdma_is_off
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.kit.host.questions import ADDRESSES
 from hva.kit.outcomes import NotCovered
 from hva.machine.network import INTERFACES
 from hva.machine.snapshot import OLDER_SNAPSHOT
+from hva.placement.interfaces import Interface, NamedAddress, default_choice, list_interfaces, named_interfaces, takes
+from hva.placement.job_settings import rdma_is_off
 
 _NCCL, _GLOO = "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
 

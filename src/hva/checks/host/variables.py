@@ -3,9 +3,6 @@
 import errno
 from collections.abc import Iterator
 
-from hva.gate.fabric import all_rails, selection
-from hva.gate.interfaces import named_interfaces, takes
-from hva.gate.nccl_values import nccl_number
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.machine import masks
 from hva.machine.files import Failure
@@ -14,6 +11,9 @@ from hva.machine.snapshot import OLDER_SNAPSHOT
 from hva.machine.vendors import APIS
 from hva.model.settings import Config
 from hva.model.topology import PciGpu
+from hva.placement.fabric import all_rails, selection
+from hva.placement.interfaces import named_interfaces, takes
+from hva.placement.job_settings import nccl_number
 
 _FIRST_MASKS = {"amd": "ROCR_VISIBLE_DEVICES", "nvidia": "CUDA_VISIBLE_DEVICES"}
 _FAST_PATHS = {

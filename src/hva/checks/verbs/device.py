@@ -7,9 +7,6 @@ from hva.diagnose.table import finding
 from hva.drivers.errors import DriverError
 from hva.drivers.verbs.constants import PortState, name_of
 from hva.drivers.verbs.tables import VERBS
-from hva.gate.fabric import Rail
-from hva.gate.gids import job_gid
-from hva.gate.rails import Fabric, fabric_of
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit, lie
 from hva.kit.meter import Meter
@@ -22,6 +19,9 @@ from hva.kit.verbs.transfers import write_locally
 from hva.kit.verbs.usable import obstacle_to
 from hva.model.spec import Unmet
 from hva.model.units import KiB
+from hva.placement.fabric import NicPort
+from hva.placement.gids import job_gid
+from hva.placement.rails import Fabric, fabric_of
 
 CATEGORY = "verbs/foundation"
 
@@ -107,12 +107,12 @@ def every_active_port_carries_a_loopback(nic: Nic) -> None:
         trial.note(f"not tried, having no GID and no GPU that relies on it: {', '.join(map(str, spare))}")
 
 
-def spare_rails(fabric: Fabric) -> list[Rail]:
+def spare_rails(fabric: Fabric) -> list[NicPort]:
     """A card that serves as plain Ethernet, with RoCE turned off, is still listed and ACTIVE."""
     return [rail for rail in fabric.ports if rail.port.active and not rail.port.gids and not fabric.needs(rail)]
 
 
-def _loop_through(nic: Nic, rail: Rail) -> bool:
+def _loop_through(nic: Nic, rail: NicPort) -> bool:
     """False for a port that is not ours to try."""
     domain: Domain = nic
     if rail != nic.rail:

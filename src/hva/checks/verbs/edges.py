@@ -1,7 +1,7 @@
 """The sizes at which a NIC changes how it works: nothing, one byte, the inline limit and the MTU."""
 
+from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
-from hva.drivers.tap import falls_back
 from hva.drivers.verbs.constants import Opcode
 from hva.kit.check import check
 from hva.kit.faults import drop, flip_bit, overrun, shorten

@@ -4,9 +4,9 @@ from contextlib import suppress
 from statistics import median
 from typing import NamedTuple
 
+from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError, LibraryError
 from hva.drivers.library import variable_set
-from hva.drivers.tap import falls_back
 from hva.drivers.verbs.tables import IONIC
 from hva.kit.check import check
 from hva.kit.faults import drop, shift

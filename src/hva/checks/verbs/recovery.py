@@ -1,8 +1,8 @@
 """A queue pair's way into the error state and out again, and the events that announce trouble."""
 
 from hva.checks.verbs.refusals import CATEGORY, HIDE_ERROR, SIZE, wrong_key
+from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
-from hva.drivers.tap import falls_back
 from hva.drivers.verbs.constants import IBV_SRQ_LIMIT, Event
 from hva.drivers.verbs.structs import SrqAttr
 from hva.drivers.verbs.tables import VERBS

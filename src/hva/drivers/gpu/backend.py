@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.table import Table
-from hva.drivers.tap import spared
 from hva.model.facts import RuntimeGpu
 
 Api = Literal["hip", "cuda", "opencl"]

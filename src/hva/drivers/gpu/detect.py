@@ -66,7 +66,7 @@ def _on_machine_with_gpus(backend: Backend, allow_cpu: bool, topology: Topology)
     if served and all(obstacles):
         causes = " and ".join(dict.fromkeys(filter(None, obstacles)))
         return _runtime(attempt, Unmet("withheld", f"every GPU ({len(served)}) is withheld by {causes}"))
-    usable = [gpu for gpu, obstacle in zip(served, obstacles, strict=True) if not obstacle] or topology.gpus
+    usable = [gpu for gpu, held_by in zip(served, obstacles, strict=True) if not held_by] or topology.gpus
     clauses = [f"the machine has {_name(usable)}, but {attempt.failure}"]
     clauses += [f"{name} is {value!r}" for name, value in _masks(usable[0], backend, topology).items()]
     if unbound := [gpu.bdf for gpu in usable if gpu.driver is None]:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from hva.drivers.call_hooks import CALL_HOOKS
 from hva.drivers.gpu.backend import NULL_STREAM, SUBMITTING, Backend, Copy, Launch, Submission, Work
 from hva.drivers.table import Call, Effect
-from hva.drivers.tap import TAP
 
 TRANSFERS = ("memcpy", "memcpy_async", "memcpy_peer", "memcpy_peer_async", "memset", "memset_async")
 # How far `shift` and `overrun` miss: much less than a buffer's guard bytes.
@@ -81,7 +81,7 @@ def flip_bit(call: Call) -> Any:
     result = call.proceed()
     submission.backend.stream_wait(submission.stream or NULL_STREAM)
     # Each firing takes another bit, or two hits on the way of one byte would heal it.
-    _flip(submission, address, 1 << (TAP.armed.fired if TAP.armed else 0) % 8)
+    _flip(submission, address, 1 << (CALL_HOOKS.armed.fired if CALL_HOOKS.armed else 0) % 8)
     return result
 
 

@@ -6,13 +6,13 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.gpu import libraries
 from hva.drivers.gpu.hipcuda.driver import load as load_hip
 from hva.drivers.gpu.hipcuda.driver import results_of
 from hva.drivers.gpu.hipcuda.lies import lies
 from hva.drivers.gpu.hsa_agents import AGENT_ENTRIES
 from hva.drivers.table import Entry, Table
-from hva.drivers.tap import spared
 
 HSA_AMD_DMABUF_MAPPING_TYPE_PCIE = 1
 HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED = 0x204

@@ -9,8 +9,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from hva.drivers.call_hooks import CALL_HOOKS, Armed
 from hva.drivers.table import Call, Effect
-from hva.drivers.tap import TAP, Armed
 from hva.drivers.verbs.constants import Event, Opcode, Status, WcFlag
 from hva.drivers.verbs.structs import CmEventRecord, Mr, SendWr, Wc
 
@@ -82,8 +82,8 @@ class _Reorder:
         self._held: dict[int, SendWr] = {}
 
     def __call__(self, call: Call) -> Any:
-        if self._armed is not TAP.armed:
-            self._armed, self._held = TAP.armed, {}
+        if self._armed is not CALL_HOOKS.armed:
+            self._armed, self._held = CALL_HOOKS.armed, {}
         qp, chain, bad = call.args
         if held := self._held.pop(qp, None):
             call.function(qp, held, bad)

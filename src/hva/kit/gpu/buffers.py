@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import NULL_STREAM, Backend, Copy, Direction
-from hva.drivers.tap import spared
 from hva.kit import oracle, patterns
 from hva.kit.gpu.sweeps import ANYTHING, WORD, Sweeper, Words
 from hva.kit.oracle import GUARD_SIZE

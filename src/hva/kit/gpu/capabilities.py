@@ -2,7 +2,7 @@
 
 import ctypes
 
-from hva.drivers.tap import falls_back
+from hva.drivers.call_hooks import falls_back
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.gpu.needs import hip_or_cuda
 from hva.kit.needs import Need, lacks_by_design, lacks_hardware, lacks_software, need

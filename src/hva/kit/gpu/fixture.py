@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.errors import DriverError, LibraryError
 from hva.drivers.gpu.backend import NULL_STREAM, SUBMITTING, Backend, Limits, Memset, Work
 from hva.drivers.gpu.connect import connect
 from hva.drivers.gpu.hipcuda.context import Context
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.kernels import image
-from hva.drivers.tap import spared
 from hva.kit.endings import remember
 from hva.kit.gpu.buffers import Buffer, Kind, Staging, address_of, copy_between, host_pages, with_guards
 from hva.kit.gpu.kernels import Kernel, Module
@@ -41,7 +41,7 @@ def _open(trial: Trial, ordinal: int) -> tuple[Backend, Limits]:
 @need("gpu")
 def a_gpu(trial: Trial) -> Unmet | None:
     """It opens the context too, so that a GPU that hangs at the start costs one deadline, not one for each check."""
-    runtime, ordinal = trial.facts.runtime, trial.seat.placement.gpu
+    runtime, ordinal = trial.facts.runtime, trial.slot.placement.gpu
     if runtime.problem is None:
         try:
             _open(trial, ordinal)
@@ -121,7 +121,7 @@ class Gpu(Fixture):
 
     def __init__(self, trial: Trial, ordinal: int | None = None) -> None:
         super().__init__(trial)
-        self.ordinal = trial.seat.placement.gpu if ordinal is None else ordinal
+        self.ordinal = trial.slot.placement.gpu if ordinal is None else ordinal
         self.backend, self.limits = _open(trial, self.ordinal)
         trial.gpus.add(self.ordinal)
         self.api = self.backend.api

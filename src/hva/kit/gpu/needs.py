@@ -2,11 +2,11 @@
 
 from hva.drivers.errors import LibraryError
 from hva.drivers.gpu.backend import Api, Feature
-from hva.gate.scope import devices_of
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.gpu.peers import peers_of
 from hva.kit.needs import Need, lacks_by_design, lacks_hardware, lacks_software, need
 from hva.model.spec import Unmet
+from hva.placement.scope import devices_of
 
 _NAMES = {"hip": "HIP", "cuda": "CUDA", "opencl": "OpenCL"}
 _FEATURES = {

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from itertools import combinations, permutations
 
+from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.hipcuda.driver import OUT
-from hva.drivers.tap import falls_back
 from hva.kit.endings import remember
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.gpu.needs import hip_or_cuda, no_peer

@@ -4,16 +4,16 @@ import ctypes
 import os
 from collections.abc import Callable
 
+from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.sim import variants
-from hva.drivers.tap import falls_back
-from hva.gate.nccl_values import nccl_number
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.gpu.virtual import Vmm
 from hva.kit.gpu.virtual_needs import host_numa_allocations
 from hva.kit.needs import need
 from hva.machine.files import Root
 from hva.model.spec import Unmet
+from hva.placement.job_settings import nccl_number
 
 # Every release of gVisor gives this as its kernel's build.
 _GVISOR_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"

@@ -7,8 +7,8 @@ from ctypes import c_uint32, c_uint64
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import NULL_STREAM, Backend, Copy, Launch
-from hva.drivers.tap import spared
 from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import Content, Fill, Pattern
 

@@ -4,13 +4,13 @@ import ctypes
 import errno
 import platform
 
-from hva.gate.cliques import why_cliques_are_unused
 from hva.kit.gpu.capabilities import capability, refusal, unless_advertised
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.gpu.needs import hip_or_cuda, runs_on
 from hva.kit.gpu.virtual import Vmm, virtual_memory
 from hva.kit.needs import lacks_hardware, lacks_software, need
 from hva.model.spec import Unmet
+from hva.placement.job_settings import why_cliques_are_unused
 
 _GET_MEMPOLICY = {"x86_64": 239, "aarch64": 236, "ppc64le": 260}
 

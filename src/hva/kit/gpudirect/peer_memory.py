@@ -2,14 +2,14 @@
 
 import errno
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.errors import DriverError
-from hva.drivers.tap import spared
-from hva.gate.nccl_values import nccl_number
 from hva.kit.gpu import Gpu
 from hva.kit.gpudirect.memory import allocate
 from hva.kit.verbs import Domain
 from hva.kit.verbs.needs import NVIDIA
 from hva.model.units import KiB
+from hva.placement.job_settings import nccl_number
 
 
 def jobs_prefer_dmabuf(gpu: Gpu) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hva.drivers.tap import spared
+from hva.drivers.call_hooks import spared
 from hva.drivers.verbs.constants import MLX5DV_REG_DMABUF_ACCESS_DATA_DIRECT, Access
 from hva.drivers.verbs.tables import MLX5
 from hva.kit.gpu import Buffer, Gpu, Stream

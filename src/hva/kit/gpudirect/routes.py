@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.sim import variants
-from hva.drivers.tap import spared
 from hva.drivers.verbs.tables import MLX5
-from hva.gate.scope import devices_of
 from hva.kit.gpu import Gpu, dmabuf
 from hva.kit.gpu.capabilities import unless_advertised
 from hva.kit.gpu.needs import hip_or_cuda, kernels
@@ -24,6 +23,7 @@ from hva.model.gpudirect import Memory, Route
 from hva.model.spec import Unmet
 from hva.model.topology import PciPath
 from hva.model.units import KiB
+from hva.placement.scope import devices_of
 
 # The routes that work with any NIC, in NCCL's order of preference.
 USUAL_ROUTES: tuple[Route, ...] = ("dmabuf_v1", "regmr")

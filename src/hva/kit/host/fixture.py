@@ -9,10 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hva.diagnose.table import finding
-from hva.drivers.tap import TAP, falls_back
-from hva.gate.fabric import Rail
-from hva.gate.rails import Fabric, fabric_of
-from hva.gate.scope import Device, devices_of, expected_runtime
+from hva.drivers.call_hooks import CALL_HOOKS, falls_back
 from hva.kit.outcomes import NotCovered
 from hva.kit.trial import Fixture, Trial
 from hva.machine import pci
@@ -26,9 +23,12 @@ from hva.model.result import Evidence
 from hva.model.settings import Config
 from hva.model.spec import Unmet
 from hva.model.topology import PciGpu, RdmaNic
+from hva.placement.fabric import NicPort
+from hva.placement.rails import Fabric, fabric_of
+from hva.placement.scope import Device, devices_of, expected_runtime
 
 T = TypeVar("T")
-Part = PciGpu | RdmaNic | Rail | str | None
+Part = PciGpu | RdmaNic | NicPort | str | None
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,13 @@ class Machine(Fixture):
         self.facts: HostFacts = trial.facts
         self.config = trial.settings.config
         self._answers: dict[Question[Any], object] = {}
-        if TAP.armed and isinstance(TAP.armed.effect, Spoiler) and (damage := TAP.armed.effect(self)):
+        if (
+            CALL_HOOKS.armed
+            and isinstance(CALL_HOOKS.armed.effect, Spoiler)
+            and (damage := CALL_HOOKS.armed.effect(self))
+        ):
             self._suffer(damage)
-            TAP.armed.fired += 1
+            CALL_HOOKS.armed.fired += 1
 
     @cached_property
     def devices(self) -> list[Device]:
@@ -114,11 +118,11 @@ class Machine(Fixture):
         ours = {device.gpu.bdf: device.gpu for device in self.devices if device.gpu and not device.withheld_by}
         return [gpu for gpu in ours.values() if vendor in (None, gpu.vendor)]
 
-    def rails(self) -> list[Rail]:
+    def rails(self) -> list[NicPort]:
         """The ports that a job may take: ACTIVE, and not withheld."""
         return [rail for rail in self.fabric.ports if rail.port.active and not rail.nic.withheld_by]
 
-    def needs_rail(self, rail: Rail) -> bool:
+    def needs_rail(self, rail: NicPort) -> bool:
         """Whether jobs depend on this port. A fault of any other at most warns."""
         return self.fabric.needs(rail)
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from hva.diagnose.log_classes import Sign
 from hva.diagnose.log_events import Event, clears, events_in
 from hva.drivers.nvml import NvmlGpu
-from hva.gate.scope import count_alike
 from hva.kit.host.fixture import Machine
 from hva.kit.host.kernel_log import KernelLog
 from hva.kit.host.logged import LoggedPart, event_finding, is_needed, last_errors, logged_parts
@@ -16,6 +15,7 @@ from hva.machine.counters import memory_errors, ras_counters, uncorrected_ras_er
 from hva.machine.nvlink import is_part_of_a_board, module_of
 from hva.model.result import Finding
 from hva.model.topology import PciGpu, RdmaNic
+from hva.placement.scope import count_alike
 
 _IF_IT_RECURS = "none now; if it recurs, have the part replaced"
 

@@ -27,7 +27,7 @@ class Domain:
         self.port = port
         self.trial = port.trial
         self._frees: dict[int, str] = {}
-        self._psns = self.trial.random(f"psn/{self.trial.seat.rank}")
+        self._psns = self.trial.random(f"psn/{self.trial.slot.rank}")
         self.pd = self.own(VERBS.call("alloc_pd", port.context), "dealloc_pd")
 
     def own(self, handle: int, free: str) -> int:

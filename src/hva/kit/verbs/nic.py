@@ -19,7 +19,7 @@ class Nic(Domain, Fixture):
             raise RuntimeError("this check needs a NIC")
         # What sysfs says of it.
         self.rail = rail
-        super().__init__(Port(trial, rail.nic.name, rail.port.number, trial.seat.placement.gid_index))
+        super().__init__(Port(trial, rail.nic.name, rail.port.number, trial.slot.placement.gid_index))
 
     def call(self, symbol: str, *args: object, returns_pointer: bool = False) -> int:
         """Any function of the verbs libraries, with ctypes values or plain integers as arguments."""

@@ -12,10 +12,10 @@ from msgspec import Struct
 from hva.drivers.verbs import structs
 from hva.drivers.verbs.constants import IBV_LINK_LAYER_ETHERNET, IBV_QPF_GRH_REQUIRED, Event
 from hva.drivers.verbs.tables import VERBS
-from hva.gate import traffic
 from hva.kit.outcomes import Mismatch
 from hva.kit.trial import Trial
 from hva.kit.verbs.waiting import readable, wait_for
+from hva.placement import job_settings
 
 _HOP_LIMIT = 255
 
@@ -115,7 +115,7 @@ class Port:
         wanted = self.trial.settings.config.partition_key
         if wanted is None:
             return self._nccl_pkey_index()
-        index = traffic.index_of_partition([*map(self._query_pkey, range(self.attributes.pkey_tbl_len))], wanted)
+        index = job_settings.index_of_partition([*map(self._query_pkey, range(self.attributes.pkey_tbl_len))], wanted)
         if index is None:
             raise Mismatch(f"{self} is no member of partition {wanted:#06x}", call="ibv_query_pkey", error="ENOENT")
         return index
@@ -127,7 +127,7 @@ class Port:
     def _nccl_pkey_index(self) -> int:
         """In a tenant's partition, the first key is often one with which no two hosts may talk."""
         topology, count = self.trial.facts.topology, self.attributes.pkey_tbl_len
-        index = traffic.nccl_pkey_index(topology.environ)
+        index = job_settings.nccl_pkey_index(topology.environ)
         if index and index >= count:
             raise Mismatch(f"{topology.setting('NCCL_IB_PKEY')} is an index, and {self} has {count} partition keys")
         if "NCCL_IB_PKEY" in topology.environ or self.trial.settings.ranks > 1 or self.trial.settings.rank_per_nic:
@@ -135,7 +135,7 @@ class Port:
         # A lone rank tests the NIC and no fabric, and a limited member can't reach even itself.
         nic = topology.nic(self.device)
         port = nic.port(self.number) if nic else None
-        return min(traffic.full_indexes(port.pkeys if port else ()), default=0)
+        return min(job_settings.full_indexes(port.pkeys if port else ()), default=0)
 
     def route_to(self, there: Address, *, with_header: bool = False) -> structs.AhAttr:
         """By LID within an InfiniBand subnet; by GID on RoCE, between subnets, and where a header is asked for."""
@@ -144,14 +144,14 @@ class Port:
             roce, infiniband = (here, there) if here.ethernet else (there, here)
             raise Mismatch(f"{roce.name} is RoCE and {infiniband.name} is InfiniBand, so they can't connect")
         lid = 0 if here.ethernet else there.lid_from(here)
-        route = structs.AhAttr(dlid=lid, sl=traffic.service_level(config, environ), port_num=self.number)
+        route = structs.AhAttr(dlid=lid, sl=job_settings.service_level(config, environ), port_num=self.number)
         other_subnet = here.subnet != there.subnet
         if here.ethernet or other_subnet or with_header or self.attributes.flags & IBV_QPF_GRH_REQUIRED:
             route.is_global = 1
             route.grh.dgid = structs.Gid.from_buffer_copy(there.gid)
             route.grh.sgid_index = self.gid_index
             route.grh.hop_limit = _HOP_LIMIT
-            route.grh.traffic_class = traffic.traffic_class(config, environ)
+            route.grh.traffic_class = job_settings.traffic_class(config, environ)
         return route
 
     def expect_event(self, queues: Sequence[int], kinds: Sequence[Event]) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hva.drivers.call_hooks import in_flight
 from hva.drivers.native import address_of, clock, libc_function, native
-from hva.drivers.tap import in_flight
 from hva.drivers.verbs.constants import Status, WcOpcode
 from hva.drivers.verbs.loops import Answer, Ending, GiveUp, Host, RingState
 from hva.drivers.verbs.structs import QpInitAttr, RecvWr, Wc

@@ -239,7 +239,7 @@ def _receipt(nic: Nic, peer: Peer, meter: Meter, qp: Qp, memory: Memory, saturat
     # Within one port the data never reaches the wire, and crosses the bus twice.
     looped, on_host = qp.partner == nic.port.address.name, isinstance(memory, HostRegion)
     card, gbps = nic.rail.nic, None if looped else nic.rail.port.gbps
-    gpu = None if on_host else pci_gpu(nic.trial, nic.trial.seat.placement.gpu)
+    gpu = None if on_host else pci_gpu(nic.trial, nic.trial.slot.placement.gpu)
     direct = on_host or share_a_switch(card.path, gpu.path if gpu else None)
     ours = rdma_link(Root(), card, gbps, gpu), saturates and bool(gbps) and direct
     theirs = peer.exchange(ours, tuple[Link | None, bool])

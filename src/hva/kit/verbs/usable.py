@@ -5,13 +5,13 @@ import errno
 from hva.drivers.errors import DriverError, LibraryError
 from hva.drivers.verbs.constants import IBV_TRANSPORT_IB, PortState, name_of
 from hva.drivers.verbs.structs import Device
-from hva.gate.fabric import Rail, all_rails, fabric_rails, selection
-from hva.gate.rails import fabric_of
 from hva.kit.needs import lacks_hardware, need
 from hva.kit.trial import Trial
 from hva.kit.verbs.port import Port, listed_devices
 from hva.machine.files import Root
 from hva.model.spec import Unmet
+from hva.placement.fabric import NicPort, all_rails, fabric_rails, selection
+from hva.placement.rails import fabric_of
 
 
 @need("a usable RDMA port")
@@ -19,26 +19,26 @@ def USABLE_NIC(trial: Trial) -> Unmet | None:
     rail = rail_of(trial)
     if rail is None:
         return _why_none_was_chosen(trial)
-    unmet = obstacle_to(trial, rail, trial.seat.placement.gid_index)
+    unmet = obstacle_to(trial, rail, trial.slot.placement.gid_index)
     if (
         unmet
         and unmet.kind == "broken"
-        and trial.seat.placement.hca_source != "user"
+        and trial.slot.placement.hca_source != "user"
         and not fabric_of(trial.facts, trial.settings.config).rails
     ):
         return lacks_hardware(f"the host has no fabric, and {unmet.reason}")
     return unmet
 
 
-def rail_of(trial: Trial) -> Rail | None:
+def rail_of(trial: Trial) -> NicPort | None:
     """The rank's NIC and port, as sysfs describes them."""
-    placement = trial.seat.placement
+    placement = trial.slot.placement
     nic = trial.facts.topology.nic(placement.hca)
     port = nic.port(placement.port) if nic else None
-    return Rail(nic, port) if nic and port else None
+    return NicPort(nic, port) if nic and port else None
 
 
-def obstacle_to(trial: Trial, rail: Rail, gid_index: int) -> Unmet | None:
+def obstacle_to(trial: Trial, rail: NicPort, gid_index: int) -> Unmet | None:
     """Opens the port, so that a device that hangs or fails there does so once and not in every check."""
     name, node = rail.nic.name, f"/dev/infiniband/{rail.nic.uverbs}"
     if rail.nic.withheld_by:

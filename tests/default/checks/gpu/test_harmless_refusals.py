@@ -3,14 +3,14 @@
 import pytest
 from msgspec.structs import replace
 
+from hva.agent.catalogue import load_builtin
 from hva.kit.check import REGISTRY
 from hva.kit.execute import execute
 from hva.kit.faults import fail
 from hva.kit.trial import Trial
-from hva.model.facts import Placement, Seat
+from hva.model.facts import Placement, RankSlot
 from hva.model.settings import Settings
 from hva.model.topology import RdmaNic, Topology
-from hva.run.catalogue import load_builtin
 from support.gpu import facts_of
 
 NUMA = "each_gpus_numa_node_gives_virtual_memory"
@@ -42,8 +42,8 @@ def test_numa_nodes_fail_only_where_nccl_would_get_memory_from_some_of_them(hva,
 def result_of(name, backend="sim-cuda", nics=(), fault=None):
     load_builtin()
     facts = replace(facts_of(backend), topology=Topology(nics=nics))
-    seat = Seat(rank=0, host="here", slot=0, placement=Placement(gpu=0))
-    return execute(REGISTRY[name].body, Trial(name, Settings(max_bytes=1 << 14), facts, seat), fault)
+    slot = RankSlot(rank=0, host="here", worker_index=0, placement=Placement(gpu=0))
+    return execute(REGISTRY[name].body, Trial(name, Settings(max_bytes=1 << 14), facts, slot), fault)
 
 
 def test_a_sandbox_without_a_nic_passes_and_says_what_it_refused(monkeypatch):

@@ -4,10 +4,10 @@ import errno
 
 import pytest
 
-from hva.gate.fabric import fabric_rails
 from hva.kit.host.questions import KERNEL_LOG, KernelLog
 from hva.machine.files import Failure
 from hva.model.settings import Config
+from hva.placement.fabric import fabric_rails
 from support.host import answer, bridges, config_space, equip, healthy, judge, nvml_says
 from support.sysfs import KFD, V1, Slot, Tree, node
 

@@ -6,10 +6,10 @@ import tarfile
 
 import pytest
 
-from hva.gate.gids import job_gid
-from hva.gate.nccl_values import nccl_number
 from hva.machine.files import Failure
 from hva.machine.snapshot import MANIFEST
+from hva.placement.gids import job_gid
+from hva.placement.job_settings import nccl_number
 from support.host import healthy, judge
 from support.job_settings import causes, nvidia, summaries
 from support.sysfs import V1, V2, roce_gids

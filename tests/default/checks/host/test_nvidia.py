@@ -6,13 +6,13 @@ import pytest
 from msgspec.structs import replace
 
 from hva.drivers.nvml import Nvml, NvmlGpu
-from hva.gate.scope import expected_runtime
 from hva.kit.host.fixture import RUNTIME
 from hva.kit.host.questions import NVML
 from hva.machine.files import Failure
 from hva.machine.snapshot import OLDER_SNAPSHOT
 from hva.model.facts import GpuRuntime, RuntimeGpu
 from hva.model.spec import Unmet
+from hva.placement.scope import expected_runtime
 from support.host import HEALTHY_GPU, answer, equip, healthy, judge, nvml_says
 from support.sysfs import Tree
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from hva.gate.environment import environment_of
-from hva.gate.placement import place, place_on_each_port
 from hva.kit.host.questions import PROVIDERS, Providers
 from hva.model.settings import Settings
+from hva.placement.environment import environment_of
+from hva.placement.ranks import place, place_on_each_port
 from support.host import answer, equip, judge
 from support.rails import (
     DOWN,
@@ -192,9 +192,9 @@ def test_the_policy_follows_the_rails_and_not_the_first_nic_by_name():
     for index in range(8):
         tree.amd_gpu(tree.root_bus(), **UNRATED)
         tree.nic(f"ionic_{index}", tree.root_bus(), vendor=0x1DD8, device=0x1002, driver="ionic", **UNRATED)
-    seats = place_on_each_port(tree.facts(), Settings())
-    assert [seat.hca for seat in seats] == [f"ionic_{index}" for index in range(8)]
-    assert environment_of(tree.facts(), seats[0]).vendor == "ionic"
+    slots = place_on_each_port(tree.facts(), Settings())
+    assert [slot.hca for slot in slots] == [f"ionic_{index}" for index in range(8)]
+    assert environment_of(tree.facts(), slots[0]).vendor == "ionic"
 
 
 def with_virtual_functions(**environ):

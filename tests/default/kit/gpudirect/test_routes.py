@@ -7,10 +7,10 @@ import pytest
 
 from hva.checks.gpudirect.visibility import next_nearest
 from hva.drivers.errors import DriverError
-from hva.gate.fabric import all_rails
 from hva.kit.gpudirect import routes, why_unreachable
 from hva.kit.needs import lacks_hardware
 from hva.machine.gpudirect import is_io_mapping
+from hva.placement.fabric import all_rails
 from support.gpu import on_gpu
 from support.sysfs import node
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import hva
+from hva.agent.catalogue import load_builtin
 from hva.checks.verbs import device
 from hva.checks.verbs.connection import expect_as_told
 from hva.checks.verbs.datagrams import expect_source
@@ -17,18 +18,17 @@ from hva.checks.verbs.refusals import each_mistake_has_its_own_status
 from hva.drivers.verbs.constants import Opcode
 from hva.drivers.verbs.structs import Wc
 from hva.drivers.verbs.tables import VERBS
-from hva.gate.placement import place
 from hva.gate.policy_csv import parse_policy
-from hva.gate.rails import fabric_of
 from hva.kit.check import REGISTRY
 from hva.kit.execute import execute
 from hva.kit.outcomes import Mismatch
 from hva.kit.trial import Trial
 from hva.kit.verbs import Endpoint, Qp, Shape, usable
 from hva.kit.verbs.needs import ATOMICS, READS, SRQS
-from hva.model.facts import Seat
+from hva.model.facts import RankSlot
 from hva.model.settings import Config, Settings
-from hva.run.catalogue import load_builtin
+from hva.placement.rails import fabric_of
+from hva.placement.ranks import place
 from support.stand_in import address_of, stand_in
 from support.sysfs import V2, Tree, node
 
@@ -157,7 +157,9 @@ def loopbacks(monkeypatch, tree, broken, **config):
 
     monkeypatch.setattr(device, "_loop_through", loop_through)
     facts, settings = tree.facts(), Settings(config=Config(**config))
-    trial = Trial("", settings, facts, Seat(rank=0, host="node", slot=0, placement=place(facts, settings, 0)))
+    trial = Trial(
+        "", settings, facts, RankSlot(rank=0, host="node", worker_index=0, placement=place(facts, settings, 0))
+    )
     nic = SimpleNamespace(trial=trial, rail=usable.rail_of(trial))
     return execute(lambda _: device.every_active_port_carries_a_loopback(nic), trial)
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from hva.gate.placement import place
 from hva.kit.trial import Trial
 from hva.kit.verbs.usable import USABLE_NIC
-from hva.model.facts import HostFacts, Seat
+from hva.model.facts import HostFacts, RankSlot
 from hva.model.settings import Config, Settings
 from hva.model.topology import Port, RdmaNic, Topology
+from hva.placement.ranks import place
 
 PORTS = (Port(number=1, state="ACTIVE"),)
 WITHOUT_UVERBS = RdmaNic(name="mlx5_0", ports=PORTS)
@@ -27,7 +27,7 @@ WITHOUT_UVERBS = RdmaNic(name="mlx5_0", ports=PORTS)
 def test_only_an_absent_or_withheld_nic_is_neutral(nics, config, environ, kind, words):
     facts = HostFacts(name="node", topology=Topology(nics=tuple(nics), environ=environ))
     settings = Settings(config=Config(**config))
-    seat = Seat(rank=0, host="node", slot=0, placement=place(facts, settings, 0))
-    unmet = USABLE_NIC.judge(Trial("", settings, facts, seat))
+    slot = RankSlot(rank=0, host="node", worker_index=0, placement=place(facts, settings, 0))
+    unmet = USABLE_NIC.judge(Trial("", settings, facts, slot))
     assert unmet.kind == kind
     assert words in unmet.reason

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import Backend, Copy, Feature, Launch, Limits, Memset
 from hva.drivers.gpu.hipcuda.driver import OUT, Driver
 from hva.drivers.gpu.tables.streams import HostFunction
-from hva.drivers.tap import spared
 from hva.model.facts import RuntimeGpu
 
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.gpu import libraries
 from hva.drivers.gpu.hipcuda.effects import EFFECTS
 from hva.drivers.gpu.hipcuda.lies import lies
 from hva.drivers.gpu.tables import Constant, Function, Layout, Vendor, Version, declarations
 from hva.drivers.table import Table
-from hva.drivers.tap import spared
 from hva.model.facts import RuntimeGpu
 
 # Stands for a result among the arguments of `get`.

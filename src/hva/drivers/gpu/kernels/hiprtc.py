@@ -10,11 +10,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from hva.drivers.call_hooks import in_flight
 from hva.drivers.errors import DriverError, LibraryError
 from hva.drivers.gpu.kernels.cache import cached
 from hva.drivers.gpu.kernels.rtc import Compiler
 from hva.drivers.library import Library
-from hva.drivers.tap import in_flight
 
 OVERRIDE = "HVA_HIPRTC_LIBRARY"
 # Without contraction a product is rounded before it is added, as on every other back end.

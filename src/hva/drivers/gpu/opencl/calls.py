@@ -5,9 +5,9 @@ from contextlib import contextmanager, suppress
 from ctypes import byref, c_int32, c_size_t, c_void_p, create_string_buffer, pointer, sizeof
 from typing import Any
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.errors import DriverError
 from hva.drivers.table import Table
-from hva.drivers.tap import spared
 
 
 def create(table: Table, op: str, *args: Any) -> int:

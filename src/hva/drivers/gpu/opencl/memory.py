@@ -5,12 +5,12 @@ from ctypes import byref, c_ubyte
 from itertools import count
 from typing import NamedTuple
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import Copy, Memset
 from hva.drivers.gpu.opencl import api
 from hva.drivers.gpu.opencl.calls import create, on_error
 from hva.drivers.gpu.opencl.streams import Stream
 from hva.drivers.table import Table
-from hva.drivers.tap import spared
 
 # Each buffer gets a slot of addresses, above any that a host has.
 _FIRST, _SLOT, _SLOTS = 1 << 62, 1 << 40, 1 << 22

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from hva.drivers.call_hooks import spared
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.opencl import api
 from hva.drivers.gpu.opencl.calls import ask, counted, create, on_error
 from hva.drivers.table import Table
-from hva.drivers.tap import spared
 
 
 @dataclass(frozen=True)

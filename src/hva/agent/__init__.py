@@ -1,0 +1,1 @@
+"""Supervises the workers of one host."""

@@ -1,0 +1,166 @@
+"""The outside of one worker: its deadline, its output, and a result for each job however the worker behaves."""
+
+import math
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from hva.agent.capture import Capture
+from hva.agent.channel import Channel
+from hva.agent.fork_server import ForkServer
+from hva.agent.loop import Loop
+from hva.agent.processes import DEATH_WAIT_S, describe_exit
+from hva.agent.worker import AWAITING_PARTNER, partner_ended
+from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
+from hva.drivers.memfd import memory_file
+from hva.kit.endings import after_first_failure
+from hva.model.messages import FromWorker, HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage
+from hva.model.result import STARTING, Result
+
+
+class WorkerMonitor:
+    """Starts a worker and watches it. Each job that it is given ends in exactly one `JobResult`, passed to `report`."""
+
+    def __init__(
+        self, loop: Loop, fork_server: ForkServer, grace_s: float, report: Callable[[JobResult | PeerMessage], None]
+    ) -> None:
+        self._grace_s, self._report = grace_s, report
+        self.job: Job | None = None
+        # Whether the worker can take another job.
+        self.usable = True
+        self.deadline = math.inf
+        self._at_deadline: Callable[[], None] = self._time_out
+        self._started = 0.0
+        # The job's result, while we wait for its worker to die.
+        self._done: JobResult | None = None
+        # The host's GPUs. A driver frees contexts one after the other, so a worker that opens all takes longer to die.
+        self._gpus = 1
+        self._waits_for_all_gpus = False
+
+        self._output = Capture(loop)
+        ours, theirs = (end.detach() for end in socket.socketpair())
+        self._channel = Channel(loop, (ours, ours), FromWorker, self._on_message, self._on_channel_end)
+        crash_record = memory_file("hva-call-in-flight")
+        os.ftruncate(crash_record, RECORD_SIZE)
+        self._crash_record = CrashRecord(crash_record)
+        self._crash_record.write(STARTING.encode())
+        self._process = fork_server.fork(self._output.sink, [theirs, crash_record], self._on_exit)
+        for descriptor in (self._output.sink, theirs, crash_record):
+            os.close(descriptor)
+
+    def start(self, job: Job) -> None:
+        self.job, self._done, self._started = job, None, time.monotonic()
+        self._waits_for_all_gpus |= job.shares_gpus
+        self._after(job.timeout_s, self._time_out)
+        self._channel.send(job)
+
+    def tell(self, message: HostFactsUpdate | PeerMessage | PeerExited) -> None:
+        self._channel.send(message)
+        if isinstance(message, HostFactsUpdate):
+            self._gpus = max(len(message.facts.runtime.devices), 1)
+        if isinstance(message, PeerExited) and message.partner.outcome == "fail" and not self._done:
+            # A rank that waits on its partner ends by itself now. This is for one that is stuck elsewhere.
+            result = Result("fail", partner_ended(message.partner), failed_by="partner")
+            if time.monotonic() + self._grace_s < self.deadline:
+                self._after(self._grace_s, lambda: self._kill(result))
+
+    def dismiss(self) -> None:
+        """Ends a worker that has no job. It has `gone` once it has died, or has been left behind."""
+        self._waits_for_all_gpus = True  # Those of the other GPUs die at the same time.
+        self._kill()
+
+    @property
+    def gone(self) -> bool:
+        return self._crash_record.closed
+
+    def expire(self) -> None:
+        """To be called once `deadline` has passed."""
+        self.deadline = math.inf
+        self._at_deadline()
+
+    def _on_message(self, message: FromWorker) -> None:
+        if self._done:
+            return
+        if self.job is None or message.job != self.job.number:
+            self._on_channel_end("a message for another job")
+        elif isinstance(message, PeerMessage):
+            self._report(message)
+        elif self.job.worker == "reuse_after_failure" or (
+            self.job.worker == "reuse" and message.result.outcome != "fail"
+        ):
+            self._finish(message)
+        else:
+            self._done = message
+            self._kill()
+
+    def _on_channel_end(self, garbage: str | None) -> None:
+        self.usable = False
+        if garbage:
+            self._kill(Result("fail", f"the worker sent garbage instead of a result: {garbage}", synth="corrupt"))
+
+    def _time_out(self, patient: bool = True) -> None:
+        assert self.job
+        if patient and self._crash_record.read() == AWAITING_PARTNER:
+            # The partner's limit ends now too. Let it take the blame, and release this rank.
+            self._after(2 * self._grace_s + DEATH_WAIT_S, lambda: self._time_out(patient=False))
+            return
+        self._conclude(self._located(Result("fail", f"timeout after {self.job.timeout_s:g} s", synth="timeout")))
+        self._process.signal(signal.SIGTERM)
+        self._after(self._grace_s, self._kill)
+
+    def _kill(self, result: Result | None = None) -> None:
+        """Ends the worker. The job is reported once it has gone, so that the next one has the device alone."""
+        self._conclude(result)
+        self._process.signal(signal.SIGKILL)
+        self._after(DEATH_WAIT_S * (self._gpus if self._waits_for_all_gpus else 1), self._abandon)
+
+    def _abandon(self) -> None:
+        # A fork server that is still importing has forked nothing that could die.
+        if self._done and self._done.result.outcome == "fail" and self._crash_record.read() != STARTING:
+            reason = f"{self._done.result.reason}; its process survived SIGKILL and was left behind"
+            self._done = replace(self._done, result=replace(self._done.result, reason=reason, unkillable=True))
+        self._close()
+
+    def _on_exit(self, code: int) -> None:
+        if self._crash_record.closed:
+            return
+        self._channel.read()
+        if code:
+            crash = Result("fail", f"the worker {describe_exit(code)}", synth="crash", signal=max(-code, 0))
+            self._conclude(self._located(crash))
+        else:
+            self._conclude(Result("fail", "the worker exited with code 0 and no valid result", synth="corrupt"))
+        self._close()
+
+    def _located(self, result: Result) -> Result:
+        call = self._crash_record.read()
+        located = replace(result, reason=f"{result.reason} in {call}", call=call) if call else result
+        return after_first_failure(self._crash_record, located)
+
+    def _conclude(self, result: Result | None) -> None:
+        """The worker will get no further job. The first result that its present one is given stands."""
+        self.usable = False
+        if self.job and result and not self._done:
+            elapsed_ms = round((time.monotonic() - self._started) * 1000, 3)
+            self._done = JobResult(self.job.number, replace(result, duration_ms=elapsed_ms))
+
+    def _finish(self, done: JobResult) -> None:
+        self.job, self._done, self.deadline = None, None, math.inf
+        if output := self._output.take():
+            done = replace(done, result=replace(done.result, output=output))
+        self._report(done)
+
+    def _close(self) -> None:
+        if self._done:
+            self._finish(self._done)
+        self.deadline = math.inf
+        self._channel.close()
+        self._output.close()
+        self._crash_record.close()
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        self.deadline, self._at_deadline = time.monotonic() + seconds, action

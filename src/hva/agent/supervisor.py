@@ -1,0 +1,172 @@
+"""The agent on one host. It takes jobs from the launcher and gives them to workers, and never loads a driver."""
+
+import math
+import signal
+import time
+
+from msgspec.structs import replace
+
+from hva.agent import catalogue, processes, worker
+from hva.agent.channel import BEATS_PER_TIMEOUT, Channel
+from hva.agent.fork_server import ForkServer
+from hva.agent.locks import DeviceLocks
+from hva.agent.loop import Loop
+from hva.agent.monitor import WorkerMonitor
+from hva.model.errors import UsageError
+from hva.model.messages import (
+    Claim,
+    Hello,
+    HostFactsUpdate,
+    Job,
+    JobResult,
+    PeerExited,
+    PeerMessage,
+    Setup,
+    ToSupervisor,
+)
+from hva.model.settings import Settings
+from hva.version import VERSION
+
+# What a rank's workers cost us in open files, with room to spare, and what we need besides.
+_DESCRIPTORS_PER_RANK = 8
+_OWN_DESCRIPTORS = 128
+_FORK_SERVER_GRACE_S = 2.0
+
+
+def supervise(descriptors: tuple[int, int], deadline: float = math.inf) -> str | None:
+    """Serves the launcher until it hangs up or dies, and then ends every process that was started.
+
+    Returns why, if it stopped for any other reason. `deadline` is on the monotonic clock.
+    """
+    processes.adopt_orphans()
+    loop = Loop()
+    locks = DeviceLocks()
+    supervisor = _Supervisor(loop, descriptors, locks)
+    try:
+        with loop.catching(signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            return supervisor.serve(deadline)
+    finally:
+        # If we killed the fork server first, and were then killed ourselves, nothing would end its workers.
+        supervisor.dismiss_fork_server()
+        processes.end_descendants(_FORK_SERVER_GRACE_S)
+        locks.close()
+
+
+class _Supervisor:
+    def __init__(self, loop: Loop, descriptors: tuple[int, int], locks: DeviceLocks) -> None:
+        self._loop, self._locks = loop, locks
+        self._launcher = Channel(loop, descriptors, ToSupervisor, self._on_message, self._on_hang_up)
+        self._settings = Settings()
+        self._problem: str | None = "the launcher turned this host away: check its -hosts, and its version"
+        self._remote = False
+        self._next_beat = math.inf
+        self._brief: HostFactsUpdate | None = None
+        self._fork_server: ForkServer | None = None
+        self._warm: dict[int, WorkerMonitor] = {}
+        self._busy: dict[int, WorkerMonitor] = {}
+        # Workers that must give up their GPUs, and the messages that wait until they have.
+        self._leaving: list[WorkerMonitor] = []
+        self._held: list[ToSupervisor] = []
+
+    def serve(self, deadline: float) -> str | None:
+        self._launcher.send(Hello(VERSION))
+        while not self._launcher.closed:
+            now = time.monotonic()
+            if self._loop.caught:
+                return f"ended by {self._loop.caught.name}"
+            if now >= deadline:
+                return "its --deadline-sec has passed"
+            self._loop.turn(min(deadline, self._next_beat, *(monitor.deadline for monitor in self._watched())) - now)
+            for monitor in [monitor for monitor in self._watched() if monitor.deadline <= time.monotonic()]:
+                monitor.expire()
+            self._leaving = [monitor for monitor in self._leaving if not monitor.gone]
+            while self._held and not self._leaving:
+                self._obey(self._held.pop(0))
+            # Judged as of before the turn: if it is we who were held up, the turn has read what came meanwhile.
+            if now >= self._next_beat:
+                patience_s = self._settings.config.link_timeout_s
+                if self._remote and now - self._launcher.heard > patience_s:
+                    return f"nothing came from the launcher for {patience_s:g} s"
+                self._launcher.beat()
+                self._next_beat = now + patience_s / BEATS_PER_TIMEOUT
+        return self._problem
+
+    def dismiss_fork_server(self) -> None:
+        if self._fork_server:
+            self._fork_server.close()
+
+    def _on_hang_up(self, garbage: str | None) -> None:
+        if garbage:
+            self._problem = f"the launcher sent garbage: {garbage}"
+
+    def _watched(self) -> list[WorkerMonitor]:
+        return [*self._busy.values(), *self._leaving]
+
+    def _on_message(self, message: ToSupervisor) -> None:
+        """Where a GPU admits one process, a job that would share it gets a new worker, once the idle ones are gone."""
+        devices = self._brief.facts.runtime.devices if self._brief else ()
+        if isinstance(message, Job) and message.shares_gpus and any(device.exclusive for device in devices):
+            message = replace(message, worker="new")
+            for monitor in [monitor for monitor in self._warm.values() if monitor.usable and not monitor.job]:
+                monitor.dismiss()
+                self._leaving.append(monitor)
+        if self._leaving or self._held:
+            self._held.append(message)
+        else:
+            self._obey(message)
+
+    def _obey(self, message: ToSupervisor) -> None:
+        match message:
+            case Setup(settings, remote):
+                self._settings, self._remote, self._problem = settings, remote, None
+                self._next_beat = time.monotonic()
+                processes.allow_descriptors(_OWN_DESCRIPTORS + _DESCRIPTORS_PER_RANK * settings.ranks_per_host)
+            case HostFactsUpdate():
+                self._brief = message
+                for monitor in self._warm.values():
+                    monitor.tell(message)
+            case Job(task=Claim() as claim):
+                self._launcher.send(self._locks.answer(message.number, claim))
+            case Job():
+                self._busy[message.number] = monitor = self._monitor_for(message)
+                monitor.start(message)
+            case PeerMessage(job) | PeerExited(job) if job in self._busy:
+                self._busy[job].tell(message)
+
+    def _report(self, message: JobResult | PeerMessage) -> None:
+        if isinstance(message, JobResult):
+            del self._busy[message.job]
+        self._launcher.send(message)
+
+    def _monitor_for(self, job: Job) -> WorkerMonitor:
+        if job.worker == "new":
+            return self._new_monitor()
+        worker_index = job.slot.worker_index
+        if worker_index not in self._warm or not self._warm[worker_index].usable:
+            self._warm[worker_index] = self._new_monitor()
+        return self._warm[worker_index]
+
+    def _new_monitor(self) -> WorkerMonitor:
+        if self._fork_server is None or not self._fork_server.alive:
+            processes.kill_children()  # The workers of a fork server that died are now ours.
+            self._fork_server = _start_fork_server(self._loop, self._settings)
+        monitor = WorkerMonitor(self._loop, self._fork_server, self._settings.config.kill_grace_s, self._report)
+        if self._brief:
+            monitor.tell(self._brief)
+        return monitor
+
+
+def _start_fork_server(loop: Loop, settings: Settings) -> ForkServer:
+    load_error = ""
+
+    def prepare() -> None:
+        nonlocal load_error
+        catalogue.load_builtin()
+        try:
+            catalogue.load_site(settings.site_files)
+        except UsageError as error:
+            load_error = str(error)
+
+    return ForkServer(
+        loop, prepare, lambda channel, crash_record: worker.serve(settings, load_error, channel, crash_record)
+    )

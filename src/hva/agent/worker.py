@@ -1,0 +1,229 @@
+"""The inside of a worker: the only kind of process that loads a driver. It does one job at a time."""
+
+import ctypes
+import faulthandler
+import fcntl
+import os
+import signal
+import socket
+import sys
+from collections import deque
+from contextlib import suppress
+
+from msgspec import json, msgpack
+from msgspec.structs import replace
+
+from hva.agent import processes
+from hva.agent.channel import Channel
+from hva.agent.child_spawner import ChildSpawner
+from hva.agent.loop import Loop
+from hva.agent.occupancy import read_occupancy
+from hva.drivers.call_hooks import CALL_HOOKS, CrashRecord, in_flight
+from hva.drivers.gpu.libraries import unmask_stand_in
+from hva.drivers.library import mapped_libraries
+from hva.kit.check import REGISTRY
+from hva.kit.counters import read_counters
+from hva.kit.execute import execute
+from hva.kit.experiments import EXPERIMENT_BODIES
+from hva.kit.host.fixture import Machine, saved_runtime
+from hva.kit.host.questions import QUESTIONS
+from hva.kit.needs import NEEDS
+from hva.kit.outcomes import PartnerLost
+from hva.kit.trial import Trial
+from hva.kit.watch import Watcher
+from hva.machine.nodes import in_container
+from hva.machine.snapshot import open_once
+from hva.machine.topology import host_name, read_topology
+from hva.model.facts import HostFacts
+from hva.model.messages import (
+    RESULT_DESCRIPTOR,
+    AskMachine,
+    DetectGpus,
+    HostFactsUpdate,
+    Job,
+    JobResult,
+    JudgeNeed,
+    LookUpSymbols,
+    PeerExited,
+    PeerMessage,
+    ReadCounters,
+    ReadKernelLog,
+    ReadMachine,
+    ReadOccupancy,
+    RunCheck,
+    RunExperiment,
+    Task,
+    ToWorker,
+    TryCpu,
+)
+from hva.model.result import Result
+from hva.model.settings import Settings
+
+# What is in flight while a rank waits for its partner.
+AWAITING_PARTNER = "a wait for the other rank"
+
+
+def serve(settings: Settings, load_error: str, channel: int, crash_record: int) -> None:
+    """A worker's life. `load_error` says why this host lacks some site checks, if it does."""
+    processes.adopt_orphans()
+    faulthandler.enable(2)
+    faulthandler.register(signal.SIGTERM, 2, chain=True)  # A timeout then shows where each thread was.
+    CALL_HOOKS.crash_record = CrashRecord(crash_record)
+    CALL_HOOKS.crash_record.write(b"")
+    os.close(crash_record)
+    descriptor = fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, min(RESULT_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") - 1))
+    os.close(channel)
+    _Worker(settings, load_error, descriptor).serve()
+
+
+def partner_ended(partner: Result) -> str:
+    """The reason of a rank that could not go on without its partner."""
+    how = "failed" if partner.outcome == "fail" else "left the check early"
+    return f"rank {partner.rank} {how}" + (f": {partner.reason}" if partner.reason else "")
+
+
+class _Worker:
+    def __init__(self, settings: Settings, load_error: str, descriptor: int) -> None:
+        self._settings, self._load_error = settings, load_error
+        self._facts = HostFacts(name=socket.gethostname())
+        self._spawner = ChildSpawner()
+        self._loop = Loop()
+        self._inbox: deque[ToWorker] = deque()
+        self._channel = Channel(self._loop, (descriptor, descriptor), ToWorker, self._inbox.append, self._orphaned)
+        self._flush_c_streams = ctypes.CDLL(None).fflush
+
+    def serve(self) -> None:
+        me = os.getpid()
+        while True:
+            match self.receive():
+                case HostFactsUpdate(facts):
+                    self._facts = facts
+                    unmask_stand_in(facts.runtime.no_gpu)
+                case Job() as job:
+                    done = self._do(job)
+                    self._flush_output()
+                    if os.getpid() != me:  # The check forked, and its child came back here too.
+                        return
+                    self.send(done)
+
+    def send(self, message: JobResult | PeerMessage) -> None:
+        self._channel.send(message)
+        self._channel.flush()
+
+    def receive(self) -> ToWorker:
+        while not self._inbox:
+            self._loop.turn(None)
+        return self._inbox.popleft()
+
+    def waiting(self) -> deque[ToWorker]:
+        """The messages that have arrived and not been received."""
+        self._channel.read()
+        return self._inbox
+
+    def _do(self, job: Job) -> JobResult:
+        task = job.task
+        if not isinstance(task, RunCheck):
+            answers = []
+            role = task.role if isinstance(task, RunExperiment) else None
+            trial = Trial("", self._settings, self._facts, job.slot, self._link(job, role))
+            result = execute(lambda trial: answers.append(msgpack.encode(_answer(task, trial))), trial)
+            return JobResult(job.number, result, b"".join(answers))
+        if task.id not in REGISTRY:
+            reason = f"this host does not have the check: {self._load_error or 'it is not installed'}"
+            return JobResult(job.number, Result("fail", reason, failed_by="exception"))
+        check = REGISTRY[task.id]
+        link = self._link(job, task.role)
+        trial = Trial(task.id, self._settings, self._facts, job.slot, link, busy=task.busy, spawner=self._spawner)
+        trial.limit_s = job.timeout_s
+        if task.aim:
+            watcher = Watcher(task.aim, self._facts.runtime if "gpu" in check.spec.parts else None)
+            result = execute(check.body, trial, watcher=watcher)
+            return JobResult(job.number, result, msgpack.encode(replace(watcher.trace(), leaks=watcher.leaks())))
+        result = execute(check.body, trial, None if task.fault is None else check.faults[task.fault])
+        return JobResult(job.number, replace(result, libraries=mapped_libraries()) if result.metrics else result)
+
+    def _link(self, job: Job, role: int | None) -> "_Link | None":
+        return None if role is None else _Link(self, job.number, role)
+
+    def _flush_output(self) -> None:
+        """Text left in a buffer would be kept with a later check, or lost."""
+        self._flush_c_streams(None)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+
+    def _orphaned(self, garbage: str | None) -> None:
+        os._exit(0)
+
+
+def _answer(task: Task, trial: Trial) -> object:
+    saved = trial.settings.sysroot
+    match task:
+        case ReadMachine():
+            with in_flight("a read of sysfs"):
+                root, environ = open_once(saved)
+                name = trial.facts.name if saved is None else host_name(root)
+                topology, limits = read_topology(root, environ), processes.own_limits()
+                return HostFacts(name=name, topology=topology, in_container=in_container(root), limits=limits)
+        case DetectGpus() if saved is not None:
+            return saved_runtime(trial.fixture(Machine))
+        case LookUpSymbols() if saved is not None:
+            return {}
+        case AskMachine(name):
+            return json.encode(trial.fixture(Machine).ask(QUESTIONS[name]))
+        case DetectGpus(backend):
+            from hva.drivers.gpu.detect import detect
+
+            unmask_stand_in(no_gpu=backend is not None)
+            return detect(backend or trial.settings.backend, trial.settings.allow_cpu, trial.facts.topology)
+        case TryCpu(platform):
+            from hva.kit.gpu.stand_in import try_cpu
+
+            return try_cpu(trial, platform)
+        case LookUpSymbols(names):
+            from hva.drivers.symbols import lookup
+
+            return lookup(names, trial.facts.runtime)
+        case ReadOccupancy(ordinals):
+            return read_occupancy(trial.facts, ordinals, trial.settings.config)
+        case ReadCounters(ordinals, ports):
+            return read_counters(open_once(saved).root, trial.facts, ordinals, ports)
+        case ReadKernelLog(after):
+            from hva.kit.host.logged import read_news
+
+            return read_news(trial.fixture(Machine), after)
+        case RunExperiment(name):
+            return EXPERIMENT_BODIES[name](trial)
+        case JudgeNeed(name):
+            return NEEDS[name].judge(trial)
+    raise TypeError(f"{task} has no answer")
+
+
+class _Link:
+    """One job's way to its partner. Messages for earlier jobs may still arrive, and are passed over."""
+
+    def __init__(self, worker: _Worker, job: int, role: int) -> None:
+        self._worker, self._job = worker, job
+        self._ended: Result | None = None
+        self.role = role
+
+    def send(self, payload: bytes) -> None:
+        self._worker.send(PeerMessage(self._job, payload))
+
+    def receive(self) -> bytes:
+        with in_flight(AWAITING_PARTNER):
+            while self._ended is None:
+                match self._worker.receive():
+                    case PeerMessage(self._job, payload):
+                        return payload
+                    case PeerExited(self._job, partner):
+                        self._ended = partner
+        raise PartnerLost(partner_ended(self._ended))
+
+    def poll(self) -> None:
+        endings = [
+            each.partner for each in self._worker.waiting() if isinstance(each, PeerExited) and each.job == self._job
+        ]
+        for partner in (*endings, self._ended):
+            if partner and partner.outcome == "fail":
+                raise PartnerLost(partner_ended(partner))

@@ -1,0 +1,77 @@
+"""Opens a saved report: one of ours, or one of ROCm's suite, which lacks the keys that we add."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from hva.files.storage import decode_text, read_input
+from hva.model.errors import UsageError
+from hva.model.packing import unpack_nodes
+from hva.model.report import SCHEMA_VERSION, Report
+from hva.model.units import GiB
+
+_LIMIT = 1 * GiB
+_VERSION = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})(?:\.[0-9]+)*")
+
+
+def read_report(path: str) -> Report:
+    """Raises UsageError, with the file and the cause, for anything but a whole report of a schema that we know."""
+    document = _parse(decode_text(read_input(path, "report", _LIMIT), path), path)
+    if not isinstance(document, dict) or None in (document.get("schema_version"), document.get("tests")):
+        raise UsageError(f"{path}: not a report of hva or of ROCm's suite: it needs `schema_version` and `tests`")
+    version = str(document["schema_version"])
+    if (number := _version_number(version)) is None:
+        raise UsageError(f"{path}: not a report: its schema_version is {version[:40]!r}")
+    if number > (_version_number(SCHEMA_VERSION) or ()):
+        raise UsageError(f"{path}: its schema is {version}, and this hva reads up to {SCHEMA_VERSION}; update hva")
+    try:
+        report = msgspec.convert({**unpack_nodes(_tidy(document)), "schema_version": version}, Report)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: not a valid report: {str(error).replace('`', '')[:200]}") from None
+    seen: set[str] = set()
+    for entry in report.tests:
+        if entry.id in seen:
+            raise UsageError(f"{path}: not a valid report: it lists {entry.id} twice")
+        seen.add(entry.id)
+    return report
+
+
+def _parse(text: str, path: str) -> object:
+    """Unlike msgspec, the standard library takes the `NaN` that other writers leave in a report."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        if not text.strip():
+            raise UsageError(f"{path}: the report is empty") from None
+        if text.lstrip().startswith("{") and _stops_midway(error):
+            raise UsageError(f"{path}:{error.lineno}: the report is truncated") from None
+        raise UsageError(f"{path}:{error.lineno}: not a report: not JSON ({error.msg})") from None
+    except (ValueError, RecursionError):
+        raise UsageError(f"{path}: not a report: it nests too deep, or holds an endless number") from None
+
+
+def _stops_midway(error: json.JSONDecodeError) -> bool:
+    """Whether nothing follows the error but the start of one more value."""
+    rest = error.doc[error.pos :].strip()
+    return error.msg.startswith("Unterminated string") or re.fullmatch(r"[\w.+\\-]*", rest) is not None
+
+
+def _version_number(text: str) -> tuple[int, ...] | None:
+    match = _VERSION.fullmatch(text)
+    return tuple(map(int, match.groups())) if match else None
+
+
+def _tidy(value: Any) -> Any:
+    """Drops nulls, so that an unknown value is its key's default, and mends text that could not be printed."""
+    if isinstance(value, dict):
+        return {_tidy(key): _tidy(_as_text(key, each)) for key, each in value.items() if each is not None}
+    if isinstance(value, list):
+        return [_tidy(each) for each in value]
+    return value.encode(errors="replace").decode() if isinstance(value, str) and not value.isascii() else value
+
+
+def _as_text(key: str, value: object) -> object:
+    """The schema doesn't say whether a NIC's ids are numbers or text."""
+    return hex(value) if key in ("vendor_id", "vendor_part_id") and isinstance(value, int) else value

@@ -1,0 +1,67 @@
+"""The parts of a cluster that a finding can name."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+# On a host: the `host` itself, a `gpu`, a `nic` or one of its ports, or any other `component`, such as a module or a
+# setting. Between hosts: a `switch`, a `rail`, or the whole `fabric`. `run`: a flag, a file or a process of hva's.
+# The rest have members. `path`: what lies between two ports. `combination`: devices of one host that fail together.
+# `one_of`: at least one member is at fault.
+PartKind = Literal[
+    "host", "gpu", "nic", "component", "switch", "rail", "fabric", "run", "path", "combination", "one_of"
+]
+
+
+class Part(Struct, frozen=True, omit_defaults=True):
+    kind: PartKind
+    host: str = ""
+    # Its name: a GPU's PCI address, or its ordinal where that is unknown; `mlx5_3` or `mlx5_3:2`; a switch's name.
+    device: str = ""
+    # What a repair ticket calls it, such as `GUID a088:c203:0000:0003`. The report fills it in.
+    serial: str = ""
+    members: tuple["Part", ...] = ()
+
+    def __str__(self) -> str:
+        match self.kind:
+            case "path":
+                return " <-> ".join(map(str, self.members))
+            case "one_of":
+                return " and ".join(map(str, self.members))
+        return "/".join(filter(None, (self.host, self.label)))
+
+    @property
+    def label(self) -> str:
+        """Returns its name without its host, such as `GPU 0000:18:00.0`."""
+        match self.kind:
+            case "gpu":
+                return f"GPU {self.device}"
+            case "switch" | "rail":
+                return f"{self.kind} {self.device}"
+            case "combination":
+                return " + ".join(member.label for member in self.members)
+        return self.device
+
+    @property
+    def leaves(self) -> tuple["Part", ...]:
+        """Returns the parts without members that it consists of."""
+        return tuple(leaf for member in self.members for leaf in member.leaves) or (self,)
+
+
+THE_FABRIC = Part("fabric", device="the fabric")
+
+
+def path_between(one: Part, other: Part) -> Part:
+    return Part("path", members=tuple(sorted((one, other), key=str)))
+
+
+def one_of(parts: Iterable[Part]) -> Part:
+    first, *others = parts
+    return Part("one_of", members=(first, *others)) if others else first
+
+
+def combination(devices: Iterable[Part]) -> Part:
+    """Joins devices of one host."""
+    first, *others = devices
+    return Part("combination", first.host, members=(first, *others)) if others else first

@@ -1,0 +1,1 @@
+"""Works out a host's fabric, and which devices each rank gets. Pure functions."""

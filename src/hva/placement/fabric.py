@@ -1,0 +1,172 @@
+"""Which RDMA ports a job may take, and which of them is nearest to a GPU."""
+
+import glob
+import math
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from hva.machine.distance import route
+from hva.machine.nic_models import Model
+from hva.machine.pci import card_of
+from hva.model.settings import Config
+from hva.model.topology import PciPath, Port, RdmaNic, Topology
+
+
+class NicPort(NamedTuple):
+    """One port of one NIC."""
+
+    nic: RdmaNic
+    port: Port
+
+    def __str__(self) -> str:
+        return self.nic.name if len(self.nic.ports) == 1 else f"{self.nic.name}:{self.port.number}"
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """What siblings share: model and link layer."""
+        return self.nic.vendor_id, self.nic.device_id, self.port.link_layer
+
+    @property
+    def model(self) -> Model:
+        return self.nic.vendor_id, self.nic.device_id
+
+    def named_by(self, entry: str) -> bool:
+        """`entry` is NAME or NAME:PORT, and NAME may be a glob."""
+        name, _, port = entry.partition(":")
+        return fnmatchcase(self.nic.name, name) and port in ("", str(self.port.number))
+
+
+class Selection(NamedTuple):
+    """The operator's word on which ports are the fabric."""
+
+    # Empty: all.
+    wanted: tuple[str, ...]
+    ignored: tuple[str, ...]
+    # Where `wanted` comes from.
+    source: str
+
+    def wants(self, rail: NicPort) -> bool:
+        return not self.wanted or any(map(rail.named_by, self.wanted))
+
+    def takes(self, rail: NicPort) -> bool:
+        return self.wants(rail) and not any(map(rail.named_by, self.ignored))
+
+    def unmatched(self, ports: Sequence[NicPort]) -> list[str]:
+        """Returns the wanted entries that name none of these ports."""
+        return [entry for entry in self.wanted if not any(rail.named_by(entry) for rail in ports)]
+
+    def spells_out(self, rail: NicPort) -> bool:
+        """Whether an entry has the device's whole name, and doesn't just match it."""
+        names = (entry.partition(":")[0].removesuffix("*") for entry in self.wanted if rail.named_by(entry))
+        return rail.nic.name in names
+
+
+def selection(topology: Topology, config: Config) -> Selection:
+    """`--nics` replaces NCCL_IB_HCA; `--ignore-nics` takes away from either."""
+    if config.nics:
+        return Selection(config.nics, config.ignore_nics, "--nics")
+    text = topology.environ.get("NCCL_IB_HCA", "")
+    excluding, text = text.startswith("^"), text.removeprefix("^")
+    rest_of_name, text = "" if text.startswith("=") else "*", text.removeprefix("=")
+    # NCCL knows no wildcards, and a space is part of a name.
+    fields = ((name, *map(str.strip, rest[:1])) for name, *rest in (entry.split(":") for entry in text.split(",")))
+    entries = tuple(":".join([glob.escape(name) + rest_of_name, *port]) for name, *port in fields if name)
+    if excluding:
+        return Selection((), entries + config.ignore_nics, "NCCL_IB_HCA")
+    return Selection(entries, config.ignore_nics, "NCCL_IB_HCA")
+
+
+def all_rails(topology: Topology) -> list[NicPort]:
+    return [NicPort(nic, port) for nic in topology.nics for port in nic.ports]
+
+
+def fabric_rails(topology: Topology, config: Config) -> list[NicPort]:
+    """The ports that a job may take, up or down, withheld or not."""
+    chosen = selection(topology, config)
+    left_out = auxiliary_ports(topology, chosen)
+    return [rail for rail in all_rails(topology) if chosen.takes(rail) and str(rail) not in left_out]
+
+
+def auxiliary_ports(topology: Topology, chosen: Selection) -> dict[str, str]:
+    """Says what each port is that has no way of its own to other hosts, unless the operator has named it."""
+    rails = all_rails(topology)
+    on_card: dict[str, list[NicPort]] = {}
+    for rail in rails:
+        if rail.nic.bdf and not rail.nic.physical_function:
+            on_card.setdefault(card_of(rail.nic.bdf), []).append(rail)
+    kinds = {}
+    for rail in rails:
+        card = on_card.get(card_of(rail.nic.physical_function or rail.nic.bdf or ""), [])
+        if rail.nic.manages_nvswitch:
+            kind = None if chosen.source == "--nics" else "NVSwitch management"
+        elif rail.nic.physical_function:
+            kind = "virtual function" if _is_covered(rail, card, chosen) else None
+        elif re.fullmatch(r"smi[0-9]+", rail.nic.name):
+            kind = None if chosen.spells_out(rail) else "subnet management"
+        else:
+            named = str(rail) in chosen.wanted or (chosen.spells_out(rail) and len(rail.nic.ports) == 1)
+            kind = "representor" if _is_representor(rail, card) and not named else None
+        if kind:
+            kinds[str(rail)] = kind
+    return kinds
+
+
+def _is_covered(virtual: NicPort, physical: Sequence[NicPort], chosen: Selection) -> bool:
+    """Whether a virtual function's own card stands for it. An idle one is down, so its state says nothing."""
+    if not physical or chosen.spells_out(virtual):
+        return False
+    ours = [rail for rail in physical if not rail.nic.withheld_by and chosen.wants(rail)]
+    return bool(virtual.nic.withheld_by) or any(map(chosen.takes, ours)) or (bool(ours) and not virtual.port.active)
+
+
+def _is_representor(rail: NicPort, card: Sequence[NicPort]) -> bool:
+    """Under switchdev, mlx5 adds a port without GIDs to the physical function for each virtual one."""
+    if rail.port.gids or rail.port.link_layer != "Ethernet" or rail.nic.driver != "mlx5_core":
+        return False
+    same_function = [other for other in card if other.nic.bdf == rail.nic.bdf]
+    return rail is not max(same_function, key=lambda other: bool(other.port.gids), default=rail)
+
+
+def usable(rails: Sequence[NicPort]) -> list[NicPort]:
+    """The ports to choose from. If none is ACTIVE and ours, the next best, so that a check can say what is wrong."""
+    ours = [rail for rail in rails if not rail.nic.withheld_by] or list(rails)
+    return [rail for rail in ours if rail.port.active] or ours
+
+
+def remoteness(gpu: PciPath | None, rail: NicPort) -> tuple[float, int] | None:
+    """NCCL's order: the highest bandwidth first, then the shortest distance. A port that is down has no true rate."""
+    way = route(gpu, rail.nic.path)
+    if way is None:
+        return None
+    wire = rail.port.gbps / 8 if rail.port.active and rail.port.gbps else math.inf
+    return -min(way.bandwidth, wire), way.distance
+
+
+def nearest(gpu: PciPath | None, rails: Sequence[NicPort]) -> list[NicPort]:
+    """The first port of each NIC that ties for nearest; none if the GPU or all NICs are in no PCI tree."""
+    ranked = [(rank, rail) for rail in rails if (rank := remoteness(gpu, rail))]
+    best = min((rank for rank, _ in ranked), default=None)
+    tied: dict[str, NicPort] = {}
+    for rank, rail in ranked:
+        if rank == best:
+            tied.setdefault(rail.nic.name, rail)
+    return list(tied.values())
+
+
+class Pairing(NamedTuple):
+    rail: NicPort | None
+    tied: list[NicPort]
+
+
+def pair(gpus: Sequence[PciPath | None], rails: Sequence[NicPort]) -> list[Pairing]:
+    """Each GPU's NIC. GPUs that tie on the same NICs take them in turn, so that a run on all GPUs tries them all."""
+    turns: dict[tuple[str, ...], int] = {}
+    pairings = []
+    for gpu in gpus:
+        tied = nearest(gpu, rails)
+        names = tuple(map(str, tied))
+        turns[names] = turns.get(names, -1) + 1
+        pairings.append(Pairing(tied[turns[names] % len(tied)] if tied else None, tied))
+    return pairings

@@ -1,1 +1,0 @@
-"""On one host: the supervisor, its workers and their deadlines."""

@@ -1,0 +1,220 @@
+"""Narrows failures down: runs the experiments that the rules ask for, and remembers what is dead."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from hva.agent.worker import AWAITING_PARTNER
+from hva.diagnose.case import EXPERIMENTS, Case, End, Question, Use, observation_of, sends_data, signature_of, uses_of
+from hva.diagnose.limits import limit_finding
+from hva.diagnose.reasoning import Conclusion, next_step
+from hva.diagnose.table import finding
+from hva.gate.judge import known_bug
+from hva.gate.plan import Step
+from hva.launch.session import Session
+from hva.model.diagnosis import Observation
+from hva.model.facts import RankSlot
+from hva.model.messages import Job, RunExperiment, WorkerUse
+from hva.model.result import Finding, Result
+from hva.model.spec import CheckSpec, Unmet
+from hva.placement.fabric import NicPort, all_rails
+from hva.placement.gids import job_gid
+from hva.runner.steps import Runs, device_name, runs_of
+from hva.runner.survey import Survey
+
+_STATES = ("NIC state", "GPU state")
+
+
+class _Dead(NamedTuple):
+    use: Use
+    # The GPU, the port, or the two ports of the path.
+    parts: frozenset[str]
+    finding: Finding
+
+
+class Diagnosis:
+    """One for a session. It only ever adds findings to checks that fail the gate, so it changes no verdict."""
+
+    def __init__(self, session: Session, survey: Survey, most: float = math.inf) -> None:
+        """It narrows down the `most` first failures."""
+        self._cases_left = most
+        self._session, self._survey = session, survey
+        self._enabled = session.settings.config.diagnose and session.settings.sysroot is None
+        self._remembered: dict[tuple[object, ...], Observation] = {}
+        self._dead: list[_Dead] = []
+        self._has_reproduced = False
+
+    def runs_of(self, step: Step) -> Iterator[Runs]:
+        """As `steps.runs_of`, with the findings that explain each failure. What needs a dead part fails at once."""
+        spec = step.spec
+        doomed = self._doomed(spec, step.slots)
+        settled = {**doomed, **self._unstarted(step)}
+        explained: dict[RankSlot, Conclusion] = {}
+        # A second run comes before the experiments, so that its worker is fresh, unless they have found a fault before.
+        repeating = self._session.settings.repeat > 1
+        early = repeating or self._has_reproduced
+        hopeful = [slot for slot in step.slots if slot not in doomed]
+        for runs in map(self._with_own_limits, runs_of(self._session, spec, hopeful)):
+            yield _with(runs, settled, explained)  # An interrupt during the experiments must not lose the result.
+            if early and not explained and (explained := self._surprises(step, runs)):
+                yield _with(runs, settled, explained)
+                if not repeating and all(each.reproduced for each in explained.values()):
+                    return
+        if not explained:
+            yield _with(runs, settled, self._surprises(step, runs))
+
+    def _with_own_limits(self, runs: Runs) -> Runs:
+        """Where a limit of hva's process explains a failure, nothing that the check concluded from it stands."""
+        if not runs.failed:
+            return runs
+        worst = dict(runs.worst)
+        for slot in _failed(worst):
+            if limit := limit_finding(self._survey.facts[slot.host], worst[slot]):
+                worst[slot] = replace(worst[slot], findings=(limit,))
+        return Runs(worst, runs.count, runs.failed)
+
+    def _surprises(self, step: Step, runs: Runs) -> dict[RankSlot, Conclusion]:
+        """A known failure has its explanation in the policy."""
+        if any(step.decisions[slot].check_class != "must_pass" for slot in _failed(runs.worst)):
+            return {}
+        return self._conclude(step.spec, runs.worst)
+
+    def observe(self, experiment: str, slots: Sequence[RankSlot]) -> Observation:
+        """On one slot; or on two, of which the second sends."""
+        config = self._session.settings.config
+        limit_s = config.experiment_timeout_s * config.timeout_scale
+        # A library says why it finds no device only the first time that a process asks.
+        use: WorkerUse = "new" if experiment in _STATES else "reuse"
+        roles = (0, 1) if len(slots) == 2 else (None,)
+        jobs = [
+            Job(slot, RunExperiment(experiment, role), limit_s, use) for slot, role in zip(slots, roles, strict=True)
+        ]
+        done = self._session.run(jobs)
+        if unfinished := [each.result for each in reversed(done) if each.result.outcome != "pass"]:
+            return observation_of(min(unfinished, key=_secondary))
+        return msgpack.decode(done[-1].answer, type=Observation)
+
+    def end_of(self, slot: RankSlot) -> End:
+        facts, placement = self._survey.facts[slot.host], slot.placement
+        nic = facts.topology.nic(placement.hca)
+        port = nic.port(placement.port) if nic else None
+        return End(
+            host=facts.name,
+            nic=str(NicPort(nic, port)) if nic and port else placement.hca,
+            gpu=facts.runtime.label(placement.gpu) if placement.gpu < len(facts.runtime.devices) else None,
+            gid=port.gid(placement.gid_index) if port and port.link_layer == "Ethernet" else None,
+            nics=tuple(each.name for each in facts.topology.nics),
+            api=self._survey.api,
+        )
+
+    def _conclude(self, spec: CheckSpec, results: Mapping[RankSlot, Result]) -> dict[RankSlot, Conclusion]:
+        if not self._enabled or not spec.parts:
+            return {}
+        conclusions = {}
+        for group in [results] if spec.ranks == 2 else [{slot: result} for slot, result in results.items()]:
+            failed = sorted(_failed(group), key=lambda slot: _secondary(group[slot]))
+            failures = [group[slot] for slot in failed]
+            if not (failed and self._enabled) or any(map(_needs_no_diagnosis, failures)):
+                continue
+            slots = [*failed, *(slot for slot in group if slot not in failed)]
+            if spec.scope == "host" and "nic" in spec.parts:
+                slots = [self._on_the_port_named_in(failures[0].reason, slots[0])]
+            signature = signature_of(spec, [each for each in failures if each.failed_by != "partner"])
+            ends, ticket = [self.end_of(slot) for slot in slots], known_bug(spec, failures, self._survey.api)
+            case = Case(uses_of(spec), signature, failures[0].reason, ends, ticket=ticket)
+            conclusions[failed[0]] = self._reason(case, slots)
+        return conclusions
+
+    def _on_the_port_named_in(self, reason: str, slot: RankSlot) -> RankSlot:
+        """A check of the whole host starts its reason with the port that failed, which may not be its slot's."""
+        topology = self._survey.facts[slot.host].topology
+        for rail in all_rails(topology):
+            if reason.startswith(f"{rail}: ") and str(rail) != self.end_of(slot).nic:
+                index = gid.index if (gid := job_gid(rail.port, topology.environ)) else -1
+                placement = replace(slot.placement, hca=rail.nic.name, port=rail.port.number, gid_index=index)
+                return replace(slot, placement=placement)
+        return slot
+
+    def _unstarted(self, step: Step) -> dict[RankSlot, Result]:
+        broken = {slot: each.unmet for slot, each in step.decisions.items() if each.unmet_fails and each.unmet}
+        return {
+            slot: Result("fail", unmet.reason, slot.rank, findings=(self._why_broken(step.spec, slot, unmet),))
+            for slot, unmet in broken.items()
+            if unmet.kind == "broken" and self._enabled and not step.spec.synthetic
+        }
+
+    def _why_broken(self, spec: CheckSpec, slot: RankSlot, unmet: Unmet) -> Finding:
+        if limit := limit_finding(self._survey.facts[slot.host], Result("fail", unmet.reason)):
+            return limit
+        uses = uses_of(spec) & {"gpu", "nic"}
+        if len(uses) == 2:
+            problem = self._survey.facts[slot.host].runtime.problem
+            uses -= {"nic" if unmet == problem or unmet.reason.startswith("asking for gpu") else "gpu"}
+        case = Case(uses, f"unstarted {unmet.reason}", unmet.reason, [self.end_of(slot)], started=False)
+        return self._reason(case, [slot]).finding
+
+    def _reason(self, case: Case, slots: Sequence[RankSlot]) -> Conclusion:
+        while isinstance(step := next_step(case), Question):
+            case.observations[step] = self._answer(step, slots)
+        if self._survey.facts[slots[0].host].runtime.no_gpu and case.started and "nic" not in case.uses:
+            part, summary = f"the stand-in on {case.ends[0].host}", step.finding.summary
+            step = step._replace(finding=finding("stand-in-failed", part, summary, "observed"))
+        self._cases_left -= 1
+        self._enabled &= self._cases_left > 0
+        self._has_reproduced |= step.reproduced
+        if step.rule and (use := step.rule.kills):
+            ends = case.ends if use == "path" else [case.ends[step.end]]
+            self._dead.append(_Dead(use, frozenset(_part(end, use) for end in ends), step.finding))
+        return step
+
+    def _answer(self, question: Question, slots: Sequence[RankSlot]) -> Observation:
+        """What failed once isn't tried again, since failing takes long. What worked may have broken since."""
+        name, slot = question.experiment, slots[question.end]
+        asked = [slots[1 - question.end], slot] if EXPERIMENTS[name].paired else [slot]
+        key = (name, slot.host) if name in _STATES else (name, *asked)
+        observation = self._remembered.get(key) or self.observe(name, asked)
+        if name in _STATES or observation.seen not in ("works", "erratic"):
+            self._remembered[key] = observation
+        return observation
+
+    def _doomed(self, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Result]:
+        doomed = {}
+        for use, parts, why in self._dead:
+            hit = [slot for slot in slots if use in uses_of(spec) and _part(self.end_of(slot), use) in parts]
+            if use == "path" and not (len(hit) == 2 and sends_data(spec)):
+                continue
+            reason = f"not run, because of {why.cause} at {why.part}"
+            for slot in hit[-1:] if use == "path" else hit:
+                doomed[slot] = Result("fail", reason, slot.rank, device_name(spec, slot), findings=(why,))
+        if doomed and spec.ranks == 2:
+            reason = next(iter(doomed.values())).reason
+            return {slot: doomed.get(slot) or Result("fail", reason, slot.rank, failed_by="partner") for slot in slots}
+        return doomed
+
+
+def _part(end: End, use: Use) -> str:
+    return end.gpu_part if use == "gpu" else end.nic_part
+
+
+def _failed(results: Mapping[RankSlot, Result]) -> list[RankSlot]:
+    return [slot for slot, result in results.items() if result.outcome == "fail"]
+
+
+def _secondary(result: Result) -> bool:
+    """A rank that only lost its partner, or timed out waiting for it, says nothing of the cause."""
+    return result.failed_by == "partner" or result.call == AWAITING_PARTNER
+
+
+def _needs_no_diagnosis(failure: Result) -> bool:
+    """The check has named the cause itself, its host was lost, or its own code has a bug."""
+    return bool(failure.findings) or failure.synth == "missing" or failure.failed_by == "exception"
+
+
+def _with(runs: Runs, settled: Mapping[RankSlot, Result], explained: Mapping[RankSlot, Conclusion]) -> Runs:
+    results, count = {**runs.worst, **settled}, runs.count if runs.worst else 0
+    for slot, conclusion in explained.items():
+        results[slot] = replace(results[slot], findings=(conclusion.finding, *results[slot].findings))
+    return Runs(results, count, count if settled else runs.failed)

@@ -1,0 +1,63 @@
+"""Finds the policy of a run."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hva.files.storage import read_input
+from hva.gate.policy import Policy
+from hva.gate.policy_csv import parse_policy
+from hva.gate.selection import asks_for_synthetic
+from hva.model.environment import Environment
+from hva.model.errors import UsageError, near_misses
+from hva.model.settings import Settings
+from hva.model.spec import CheckSpec
+
+SHIPPED = Path(__file__).parent.parent / "policy"
+
+
+def chosen_policy(settings: Settings, selected: Sequence[CheckSpec]) -> Policy | None:
+    """The policy that the flags choose; None if it is for the hardware to choose. Raises UsageError."""
+    if settings.policy is not None:
+        return _load(settings.policy)
+    if settings.vendor is not None:
+        if policy := _first_of([settings.vendor]):
+            return policy
+        known = [file.stem for folder in _folders() for file in folder.glob("*.csv")]
+        hint = near_misses(settings.vendor, known)
+        raise UsageError(f"--vendor: no {settings.vendor}.csv in {', '.join(map(str, _folders()))}{hint}")
+    return _load(str(SHIPPED / "synthetic.csv")) if asks_for_synthetic(selected, settings) else None
+
+
+def platform_policy(environment: Environment, settings: Settings) -> Policy | None:
+    """Finds the most specific file. A shipped policy for the GPU alone serves any NIC, which a site's may not."""
+    if settings.no_policy:
+        return None
+    for_any_nic = SHIPPED / f"{environment.gpu_model}.csv"
+    return _first_of(platform_keys(environment)) or (_load(str(for_any_nic)) if for_any_nic.exists() else None)
+
+
+def platform_keys(environment: Environment) -> list[str]:
+    gpu, nic = environment.gpu_model, environment.vendor
+    if nic:
+        return [f"{gpu}_{nic}", nic] if gpu else [nic]
+    return [gpu] if gpu and not environment.rdma_devices else []
+
+
+def _first_of(keys: Sequence[str]) -> Policy | None:
+    paths = (folder / f"{key}.csv" for key in keys for folder in _folders())
+    # A file that is there and can't be read is an error: passing over it would quietly change the gate.
+    return next((_load(str(path)) for path in paths if os.path.lexists(path)), None)
+
+
+def _folders() -> list[Path]:
+    named = os.environ.get("HVA_POLICY_DIR")
+    if named and not os.access(f"{named}/.", os.X_OK):
+        raise UsageError(f"HVA_POLICY_DIR: {named} is no folder that can be read")
+    beside_executable = Path(sys.argv[0]).absolute().parent / "policy"
+    return list(dict.fromkeys([*([Path(named)] if named else []), beside_executable, SHIPPED]))
+
+
+def _load(path: str) -> Policy:
+    return parse_policy(read_input(path, "policy"), path)

@@ -1,0 +1,108 @@
+"""Reads the kernel's log, and the error counters of the devices that a run uses, before it and after it."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from msgspec import msgpack
+
+from hva.diagnose.case import path_between, sends_data, uses_of
+from hva.diagnose.counters import counter_findings
+from hva.diagnose.loss import share_sent_again
+from hva.diagnose.table import finding
+from hva.gate.plan import Step
+from hva.launch.session import Session
+from hva.model.diagnosis import Counters, LogReading
+from hva.model.facts import RankSlot
+from hva.model.messages import Job, ReadCounters, ReadKernelLog, Task
+from hva.model.report import Entry
+from hva.model.result import Finding, Result, Severity
+from hva.runner.diagnosis import Diagnosis
+from hva.runner.loss import loss_findings
+from hva.runner.survey import Survey
+
+T = TypeVar("T")
+Pair = tuple[RankSlot, RankSlot]
+# A port meets several others, and only one of those paths may be at fault.
+_SUSPECT_IN_A_SWEEP = 0.0001
+
+
+class Watch:
+    """Takes the first reading of the counters when it is made. The survey has that of the log."""
+
+    def __init__(self, session: Session, survey: Survey, diagnosis: Diagnosis, steps: Sequence[Step]) -> None:
+        self._session, self._diagnosis = session, diagnosis
+        self._crossing = [step for step in steps if step.slots and "path" in uses_of(step.spec)]
+        self._asked: dict[str, ReadCounters] = {}
+        gpus, nics = (
+            {slot for step in steps if part in step.spec.parts for slot in step.slots} for part in ("gpu", "nic")
+        )
+        for host in {slot.host for slot in gpus | nics}:
+            ordinals = {slot.placement.gpu for slot in gpus if slot.host == host}
+            ports = {diagnosis.end_of(slot).nic or "" for slot in nics if slot.host == host}
+            self._asked[host] = ReadCounters(tuple(ordinals), tuple(ports))
+        slots = {slot.host: slot for step in steps for slot in step.slots}
+        self._names = {host: diagnosis.end_of(slot).host for host, slot in slots.items()}
+        logs = {host: log for host, log in survey.logs.items() if host in slots}
+        self._unread_logs = {host: log for host, log in logs.items() if isinstance(log, Result)}
+        read = {host: log for host, log in logs.items() if isinstance(log, LogReading)}
+        self._log_ends = {host: log.end for host, log in read.items() if log.end is not None}
+        self._before, self._unread = self._read() if session.settings.config.diagnose else ({}, {})
+        self._asked = {host: task for host, task in self._asked.items() if host not in self._unread}
+
+    def findings(self, entries: Sequence[Entry], swept: Sequence[Pair] = ()) -> list[Finding]:
+        """Takes the second reading, the log's last. `swept` are the pairs of a fleet between which data arrived."""
+        after, unread = self._read() if self._session.settings.config.diagnose else ({}, {})
+        findings = self._gaps("the error counters", self._unread, unread) + counter_findings(self._before, after)
+        return findings + self._retransmissions(after, entries, swept) + self._logged()
+
+    def _logged(self) -> list[Finding]:
+        logs, unread = self._ask({host: ReadKernelLog(end) for host, end in self._log_ends.items()}, LogReading)
+        closed = {host: Result("fail", "it can no longer be opened") for host, log in logs.items() if log.end is None}
+        gaps = self._gaps("the kernel log", self._unread_logs, unread | closed)
+        return gaps + [each for log in logs.values() for each in log.findings]
+
+    def _gaps(self, what: str, before: Mapping[str, Result], after: Mapping[str, Result]) -> list[Finding]:
+        """A host that was lost has a finding already."""
+        readings: tuple[tuple[str, Severity, Mapping[str, Result]], ...]
+        readings = (("before", "warning", before), ("after", "error", after))
+        return [
+            finding("probe-failed", self._names[host], summary, "observed", severity=severity)
+            for when, severity, unread in readings
+            for host, result in unread.items()
+            if result.synth != "missing"
+            for summary in [f"reading {what} {when} the run failed: {result.reason}"]
+        ]
+
+    def _read(self) -> tuple[Counters, dict[str, Result]]:
+        """The counters, and by host why there are none."""
+        answers, unread = self._ask(self._asked, Counters)
+        return {part: counters for answer in answers.values() for part, counters in answer.items()}, unread
+
+    def _ask(self, tasks: Mapping[str, Task], kind: type[T]) -> tuple[dict[str, T], dict[str, Result]]:
+        """Returns by host the answer, or why there is none."""
+        limit_s = self._session.settings.config.probe_timeout_s
+        jobs = [Job(RankSlot(rank=0, host=host, worker_index=0), task, limit_s) for host, task in tasks.items()]
+        answers, unread = {}, {}
+        for host, done in zip(tasks, self._session.run(jobs), strict=True):
+            if done.result.outcome == "pass":
+                answers[host] = msgpack.decode(done.answer, type=kind)
+            else:
+                unread[host] = done.result
+        return answers, unread
+
+    def _retransmissions(self, after: Counters, entries: Sequence[Entry], swept: Sequence[Pair]) -> list[Finding]:
+        shares = {port: share_sent_again(self._before.get(port, {}), now) for port, now in after.items()}
+        if swept:
+            alive = [pair for pair in swept if not any(slot.host in self._session.lost for slot in pair)]
+            suspects = {port: share for port, share in shares.items() if share >= _SUSPECT_IN_A_SWEEP}
+            return loss_findings(self._diagnosis, alive, suspects, "{} and {}".format)
+        passed = {entry.id for entry in entries if entry.status == "pass"}
+        steps = [step for step in self._crossing if step.spec.id in passed and sends_data(step.spec)]
+        if not steps:
+            return []
+        one, other = steps[0].slots
+        path = path_between(*(self._diagnosis.end_of(slot).nic_part for slot in (one, other)))
+        if any(each.part == path for entry in entries for result in entry.results for each in result.findings):
+            return []
+        suspects = {port: share for port, share in shares.items() if share}
+        return loss_findings(self._diagnosis, [(one, other)], suspects, path_between)
