@@ -1,4 +1,4 @@
-"""Keeps the records of real runs in src/hva/evidence, and makes docs/inventory.md from them.
+"""Keeps the records of real runs in src/hva/evidence, and writes the inventory in docs/dev/evidence.md from them.
 
 python scripts/evidence.py record NAME --rig TEXT --evidence KIND REPORT...
 python scripts/evidence.py page
@@ -22,20 +22,19 @@ from hva.kit.check import REGISTRY, Check
 from hva.model.report import Report
 from hva.version import git_sha
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/inventory.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/dev/evidence.md"
+HEADING = "\n## Inventory\n"
 STRENGTH = get_args(Evidence)
 COLUMNS = {"hip": "HIP", "cuda": "CUDA", "opencl": "OpenCL", None: "Needs no GPU"}
 CHANGED = " (changed since)"
 UNRUN = "compiled only"
 INTRODUCTION = f"""\
-# Inventory
-
 For each check and back end, the strongest evidence that it works: it has passed on real `hardware`, on a real
 `software stack` with no hardware under it, on the vendor's runtime over an `emulator`, or on hva's own `simulator`,
 stand-ins and built sysfs trees. `{UNRUN}` means that it has passed on none, and `-` that the back end lacks its
 primitive. Hardware and emulator evidence gives its commit, and says when the check's file has changed since.
 
-`make docs` writes this page from the records in `src/hva/evidence`; [testing.md](testing.md) says how to add one.
+`make docs` writes this section from the records in `src/hva/evidence`; [testing.md](testing.md) says how to add one.
 """
 
 
@@ -80,6 +79,11 @@ def _most_that_it_shows(report: Report) -> Evidence:
 
 
 def page() -> str:
+    """Returns the page with its last section, the inventory, made anew."""
+    return f"{PAGE.read_text().partition(HEADING)[0]}{HEADING}\n{inventory()}"
+
+
+def inventory() -> str:
     records = shipped_records()
     rigs = [(each.rig, each.evidence, str(len(each.passed)), each.commit, each.date) for each in records]
     rows = [(f"`{check.spec.id}`", *(_cell(check, api, records) for api in COLUMNS)) for check in checks()]

@@ -1,4 +1,4 @@
-"""Writes the pages that come from the code: the catalogue, the troubleshooting page and the report's JSON Schema."""
+"""Writes the pages that come from the code: the catalogue, the causes and the report's JSON Schema."""
 
 import itertools
 from pathlib import Path
@@ -10,15 +10,15 @@ from hva.agent.catalogue import load_builtin
 from hva.kit.check import REGISTRY
 from hva.model.report import Report
 from hva.model.spec import CheckSpec
-from hva.views.explanation import troubleshooting_page
+from hva.views.explanation import causes_page
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
+DOCS = Path(__file__).resolve().parent.parent / "docs/reference"
 INTRODUCTION = """\
 # Catalogue
 
 Every check, and why a collective library needs it. `gpu/` stands for the back end in use. `hva explain ID` also gives
-a check's needs and the faults that it catches, and the [inventory](inventory.md) says where each has run.
-`make docs` writes this page.
+a check's needs and the faults that it catches, and the [inventory](../dev/evidence.md#inventory) says where each
+has run. `make docs` writes this page.
 """
 
 
@@ -56,7 +56,7 @@ def report_schema() -> str:
     return msgspec.json.format(msgspec.json.encode(schema), indent=1).decode() + "\n"
 
 
-PAGES = {"catalogue.md": catalogue, "report.schema.json": report_schema, "troubleshooting.md": troubleshooting_page}
+PAGES = {"catalogue.md": catalogue, "report.schema.json": report_schema, "causes.md": causes_page}
 
 if __name__ == "__main__":
     for name, make in PAGES.items():

@@ -3,7 +3,7 @@ import re
 import hva as package
 from support.cli import ROOT
 
-MANUAL = (ROOT / "docs/checks.md").read_text()
+MANUAL = (ROOT / "docs/extend/checks.md").read_text()
 
 
 def test_the_manual_lists_every_public_name_and_each_resolves():

@@ -11,7 +11,7 @@ from hva.views.formats import render
 from support.cli import ROOT, Hva
 from support.own_reports import HOSTILE, entry, report
 
-SCHEMA = json.loads((ROOT / "docs/report.schema.json").read_text())
+SCHEMA = json.loads((ROOT / "docs/reference/report.schema.json").read_text())
 AWKWARD = report(entry("passes"), entry("fails", "fail", reason=HOSTILE), entry(HOSTILE, "fail"), hosts=(HOSTILE,))
 
 

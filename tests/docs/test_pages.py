@@ -25,21 +25,22 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 
 def test_the_readme_links_every_page():
-    assert {f"docs/{page.name}" for page in DOCS.glob("*.md")} - set(links_of(ROOT / "README.md")) == set()
+    assert set(map(name_of, DOCS.rglob("*.md"))) - set(links_of(ROOT / "README.md")) == set()
 
 
 @pytest.mark.parametrize("name", GENERATED)
 def test_a_generated_page_is_not_stale(name):
-    assert (DOCS / name).read_text() == GENERATED[name](), "run `make docs`"
+    assert (DOCS / "reference" / name).read_text() == GENERATED[name](), "run `make docs`"
 
 
 def test_the_inventory_has_one_row_for_each_check_and_no_other():
-    rows = re.findall(r"^\| `(.+?)` \|", (DOCS / "inventory.md").read_text(), re.MULTILINE)
+    inventory = EVIDENCE["PAGE"].read_text().partition(EVIDENCE["HEADING"])[2]
+    rows = re.findall(r"^\| `(.+?)` \|", inventory, re.MULTILINE)
     assert Counter(rows) == Counter(check.spec.id for check in EVIDENCE["checks"]())
 
 
 def test_the_inventory_is_what_the_records_give_whether_or_not_a_check_has_changed_since():
-    written, fresh = (DOCS / "inventory.md").read_text(), EVIDENCE["page"]()
+    written, fresh = EVIDENCE["PAGE"].read_text(), EVIDENCE["page"]()
     assert written.replace(EVIDENCE["CHANGED"], "") == fresh.replace(EVIDENCE["CHANGED"], ""), "run `make docs`"
 
 

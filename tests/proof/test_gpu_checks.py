@@ -7,7 +7,8 @@ import pytest
 from support.cli import ROOT, Hva
 from support.gpu import GPU_CHECKS, SIMULATORS
 
-MANUAL = (ROOT / "docs/proof.md").read_text()
+# The inventory names every check, so it explains none.
+MANUAL = (ROOT / "docs/dev/evidence.md").read_text().partition("\n## Inventory\n")[0]
 # Two GPUs have every call that four have, and a sixth of the pairs.
 TWO_GPUS = {"CUDA_VISIBLE_DEVICES": "0,1"}
 

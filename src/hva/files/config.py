@@ -90,7 +90,7 @@ def _assign(values: dict[str, Any], name: str, value: Any, *, strict: bool) -> N
     if len(name) > _LONGEST_NAME:
         raise ValueError(f"a setting's name may have at most {_LONGEST_NAME} characters")
     if key not in types:
-        raise ValueError(f"unknown setting {key!r}{near_misses(key, types) or '; see docs/settings.md'}")
+        raise ValueError(f"unknown setting {key!r}{near_misses(key, types) or '; see docs/reference/settings.md'}")
     if _is_table(key) != bool(dot):
         raise ValueError(f"{key} " + ("takes one value" if dot else f"is a table; give {key}.NAME a value"))
     kind = types[key]

@@ -46,7 +46,7 @@ def check(
     """Registers a function as a check. It passes by returning, and fails by raising.
 
     `id` defaults to the function's name, and the docstring says why the check matters. A family is one function
-    under several of these decorators, each with its own `given` arguments. docs/checks.md has the rest.
+    under several of these decorators, each with its own `given` arguments. docs/extend/checks.md has the rest.
     """
 
     def register(function: Body) -> Body:

@@ -1,4 +1,4 @@
-"""`report.json`. docs/report.md describes it. A key that schema 1.3 lacks has a default, so that such reports open."""
+"""`report.json` (see docs/reference/report.md). A key that schema 1.3 lacks has a default, so such reports open."""
 
 from typing import Any, Literal
 

@@ -23,7 +23,7 @@ FORWARDED_BY_DEFAULT = (
 
 
 class Config(Struct, frozen=True, kw_only=True):
-    """The tunables of `--config` and `--set`. docs/settings.md describes each."""
+    """The tunables of `--config` and `--set`. docs/reference/settings.md describes each."""
 
     timeout_scale: Annotated[float, Meta(gt=0, le=1000)] = 1.0
     timeouts: dict[str, Seconds] = {}

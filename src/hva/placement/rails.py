@@ -1,7 +1,7 @@
 """Works out which of a host's ports are rails: those that its jobs depend on, whether they are up or not.
 
 NCCL passes over a port that is down, so its own choice can't show that one is lost. This module asks what NCCL
-would choose on the host as it was built. docs/topology.md gives the rules.
+would choose on the host as it was built. docs/reference/topology.md gives the rules.
 """
 
 import math

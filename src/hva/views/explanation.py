@@ -1,4 +1,4 @@
-"""A check or a cause in words: for `hva explain`, and as the troubleshooting page."""
+"""A check or a cause in words: for `hva explain`, and as the manual's page of causes."""
 
 from collections.abc import Sequence
 from textwrap import fill
@@ -48,13 +48,12 @@ def explain_cause(cause: Cause, catalogue: Sequence[CheckSpec]) -> list[str]:
     ]
 
 
-def troubleshooting_page() -> str:
+def causes_page() -> str:
     lines = [
-        "# Troubleshooting",
+        "# Causes",
         "",
         "Every cause that hva can name, by the code in a finding's `cause`. `hva explain CODE` prints the same.",
-        "[diagnosis.md](diagnosis.md) says how hva gets there. `make docs` writes this page from the tables in",
-        "`src/hva/diagnose`.",
+        "[Failures](../guide/failures.md) says how hva finds the cause. `make docs` writes this page.",
     ]
     for family in families():
         rows = [(f"`{each.code}`", each.title, each.symptoms, each.remedy) for each in family.causes]

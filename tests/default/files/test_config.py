@@ -59,7 +59,7 @@ def test_set_takes_a_number_in_hex_as_the_file_does(load):
 
 
 def test_the_manual_names_every_setting():
-    manual = (ROOT / "docs/settings.md").read_text()
+    manual = (ROOT / "docs/reference/settings.md").read_text()
     assert [field.name for field in msgspec.structs.fields(Config) if f"`{field.name}`" not in manual] == []
 
 

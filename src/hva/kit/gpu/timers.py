@@ -1,4 +1,4 @@
-"""Times a GPU's copies and launches. docs/measuring.md gives the methods. Under `--kind func` none does anything."""
+"""Timers of a GPU's copies and launches, by the methods in docs/reference/checks.md. `--kind func` runs none."""
 
 import ctypes
 from collections.abc import Callable

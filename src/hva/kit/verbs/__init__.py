@@ -1,4 +1,4 @@
-"""What the author of a NIC check uses. docs/verbs.md introduces it."""
+"""What the author of a NIC check uses. docs/extend/api.md introduces it."""
 
 from hva.drivers.verbs.constants import Access, QpState, Status
 from hva.kit.verbs.domain import Domain

@@ -1,4 +1,4 @@
-"""Bandwidth and latency between two ranks, by perftest's methods. docs/measuring.md gives them.
+"""Bandwidth and latency between two ranks, by perftest's methods. docs/reference/checks.md gives them.
 
 Both ranks call `stream` and `ping_pong`. Under `--kind func` these make one short pass, and verify it.
 """

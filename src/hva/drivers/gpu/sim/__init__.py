@@ -1,4 +1,4 @@
-"""A strict simulated GPU below the HIP and CUDA tables. It tests hva, never hardware. See docs/simulator.md."""
+"""A strict simulated GPU below the HIP and CUDA tables. It tests hva, never hardware. See docs/dev/simulator.md."""
 
 from collections.abc import Callable
 from functools import cache

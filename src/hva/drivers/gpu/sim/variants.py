@@ -1,4 +1,4 @@
-"""Ways in which the simulated machine can differ from the usual one. docs/simulator.md lists them."""
+"""Ways in which the simulated machine can differ from the usual one. docs/dev/simulator.md lists them."""
 
 import os
 import re
