@@ -1,6 +1,7 @@
-"""Reads the file of `--groups`."""
+"""The file of `--groups`: hva's own lines, Slurm's topology.conf, or the output of `scontrol show topology`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from hva.files.hosts import MOST_HOSTS, parse_hosts
 from hva.files.storage import decode_text, read_input
@@ -9,15 +10,17 @@ from hva.model.hosts import fold_hosts
 
 # A file may describe a whole site, of which a run takes a part.
 _MOST_NAMED = 4 * MOST_HOSTS
+# Slurm allows spaces around the sign, and quotes around the value.
+_FIELD = re.compile(r"""\b(\w+)\s*=\s*(?:"([^"]*)"|(\S*))""")
 
 
 def read_groups(path: str, hosts: Sequence[str]) -> dict[str, str]:
-    """The leaf switch of each of these hosts. The file may name more. Raises UsageError."""
+    """Returns the leaf switch or the block of each host. The file may name more hosts. Raises UsageError."""
     groups: dict[str, str] = {}
     named = 0
-    for number, line in enumerate(decode_text(read_input(path, "groups file"), path).split("\n"), 1):
+    for number, line in _lines(decode_text(read_input(path, "groups file"), path)):
         where = f"{path}:{number}"
-        group, lists = _parse(line.partition("#")[0].split(), where)
+        group, lists = _parse(line, where)
         for host in (host for text in lists for host in parse_hosts(text, where)):
             if (named := named + 1) > _MOST_NAMED:
                 raise UsageError(f"{where}: the file names more than {_MOST_NAMED} hosts")
@@ -28,11 +31,31 @@ def read_groups(path: str, hosts: Sequence[str]) -> dict[str, str]:
     return {host: groups[host.lower()] for host in hosts}
 
 
-def _parse(words: Sequence[str], where: str) -> tuple[str, Sequence[str]]:
-    """A switch and its lists of hosts. One of Slurm's that joins other switches has none."""
-    fields = {key.lower(): value for key, _, value in (word.partition("=") for word in words if "=" in word)}
-    if fields.get("switchname"):
-        return fields["switchname"], [fields["nodes"]] if "nodes" in fields else []
-    if fields or len(words) == 1:
-        raise UsageError(f"{where}: write a switch and its hosts, as `leaf1 node[01-16]`")
-    return words[0] if words else "", words[1:]
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yields each line that isn't empty, with its number and without its comment. A backslash continues a line."""
+    pieces: list[str] = []
+    for number, line in enumerate([*text.splitlines(), ""], 1):
+        content = line.partition("#")[0].rstrip()
+        pieces.append(content.removesuffix("\\"))
+        if not content.endswith("\\"):
+            if whole := "".join(pieces).strip():
+                yield number + 1 - len(pieces), whole
+            pieces = []
+
+
+def _parse(line: str, where: str) -> tuple[str, Sequence[str]]:
+    """Returns a line's group and its lists of hosts. Slurm's upper switches and aggregated blocks have no lists."""
+    if line.startswith(("---", "- ", "%YAML")):
+        raise UsageError(f"{where}: hva doesn't read YAML; give it the output of `scontrol show topology` in a file")
+    fields = {key.lower(): quoted or plain for key, quoted, plain in _FIELD.findall(line)}
+    if name := fields.get("switchname") or fields.get("blockname"):
+        # scontrol lists an upper switch with all the hosts below it.
+        is_leaf = fields.get("level", "0") == "0"
+        return name, [fields["nodes"]] if is_leaf and fields.get("nodes", "") not in ("", "(null)") else []
+    if "aggregatedblock" in fields or list(fields) == ["blocksizes"]:
+        return "", []
+    name, *lists = line.split()
+    if "=" in line or not lists:
+        forms = "`leaf1 node[01-16]`, or as Slurm does, with SwitchName= or BlockName="
+        raise UsageError(f"{where}: write a switch and its hosts, as {forms}")
+    return name, lists

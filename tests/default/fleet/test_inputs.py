@@ -39,8 +39,27 @@ def test_groups_are_lines_of_a_switch_and_hosts_or_slurms(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "BlockName=r1 Nodes=a[1-2]\nBlockName=r2 Nodes=b\nBlockName=planned\nBlockSizes=2,4\n",
+        'blocksizes = 2\nblockname = r1 \\\n  nodes = "a[1-2]"  # rack 1\nBLOCKNAME=r2 NODES=b',
+        "BlockName=r1 BlockIndex=0 Nodes=a[1-2] BlockSize=2\nBlockName=r2 BlockIndex=1 Nodes=b BlockSize=2\n"
+        "BlockName=r3 BlockIndex=2 BlockSize=2\nAggregatedBlock=r[1-2] BlockIndex=3 Nodes=a[1-2],b BlockSize=4\n",
+        "SwitchName=top Level=1 LinkSpeed=1 Nodes=a[1-2],b Switches=r[1-2]\n"
+        "SwitchName=r1 Level=0 LinkSpeed=1 Nodes=a[1-2]\nSwitchName=r2 Level=0 LinkSpeed=1 Nodes=b\n",
+    ],
+    ids=["blocks", "blocks, typed freely", "scontrol's blocks", "scontrol's tree"],
+)
+def test_groups_are_slurms_lowest_blocks_or_switches(tmp_path, text):
+    (path := tmp_path / "groups").write_text(text)
+    assert read_groups(str(path), ["a1", "a2", "b"]) == {"a1": "r1", "a2": "r1", "b": "r2"}
+
+
+@pytest.mark.parametrize(
     ("flags", "text", "message"),
     [
+        ((), "# Slurm\n---\n- topology: t\n", "groups:2: hva doesn't read YAML; give it the output of `scontrol"),
+        ((), "BlockName=r1 Nodes=a\nBlock=r2 Nodes=b\n", "groups:2: write a switch and its hosts"),
         ((), "leaf1 a\n", "groups: it names no switch for b"),
         ((), "leaf1 a,b\nleaf2 b\n", "groups:2: b is behind leaf1 already"),
         ((), "a,b\n", "groups:1: write a switch and its hosts"),
