@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterator
 
 from benchmarks.timing import figure, interleaved
-from hva.kit import oracle, patterns
+from hva.kit import patterns
 from hva.model.units import MiB
 
 SIZE = 256 * MiB
@@ -17,7 +17,7 @@ def figures() -> Iterator[str]:
     fill, memcpy, verify = interleaved(
         lambda: patterns.write(pattern, source, SIZE),
         lambda: ctypes.memmove(target, source, SIZE),
-        lambda: oracle.expect(pattern, target, SIZE, "target"),
+        lambda: patterns.expect(pattern, target, SIZE, "target"),
         rounds=15,
     )
     yield figure(f"pattern fill / memcpy ({SIZE / memcpy / 1e9:.1f} GB/s) at 256 MiB", memcpy / fill, "x", at_least=0.5)

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from hva import check
 from hva.agent import worker
 from hva.drivers.nvml import Nvml, NvmlGpu
+from hva.kit.binding import bind
 from hva.kit.check import REGISTRY, Check
-from hva.kit.injection import inject
 from hva.kit.needs import need
 from hva.kit.outcomes import Mismatch
 from hva.kit.peer import Peer
@@ -97,5 +97,5 @@ def own_check(trial: Trial):
 worker._answer = answer
 for name in PAIR_CHECKS:
     REGISTRY[name] = Check(
-        replace(REGISTRY[name].spec, needs=(opens.name,)), inject(meet, {"on_gpu": name == GPU_MEMORY_CHECK}), ()
+        replace(REGISTRY[name].spec, needs=(opens.name,)), bind(meet, {"on_gpu": name == GPU_MEMORY_CHECK}), ()
     )

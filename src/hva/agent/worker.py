@@ -16,13 +16,13 @@ from msgspec.structs import replace
 from hva.agent import processes
 from hva.agent.channel import Channel
 from hva.agent.child_spawner import ChildSpawner
+from hva.agent.counters import read_counters
 from hva.agent.loop import Loop
 from hva.agent.occupancy import read_occupancy
 from hva.drivers.call_hooks import CALL_HOOKS, CrashRecord, in_flight
 from hva.drivers.gpu.libraries import unmask_stand_in
 from hva.drivers.library import mapped_libraries
 from hva.kit.check import REGISTRY
-from hva.kit.counters import read_counters
 from hva.kit.execute import execute
 from hva.kit.experiments import EXPERIMENT_BODIES
 from hva.kit.host.fixture import Machine, saved_runtime

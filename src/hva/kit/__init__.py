@@ -1,1 +1,1 @@
-"""What a check's author uses."""
+"""The tools for writing a check."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
+from hva.kit.binding import BoundFunction, bind
 from hva.kit.faults import Fault
-from hva.kit.injection import Injected, inject
 from hva.kit.needs import Need, names_in_order
-from hva.kit.origin import file_of, is_hvas
+from hva.kit.strays import file_of, is_hvas
 from hva.model.spec import CheckSpec, KnownBug, Level, Scope
 
 Body = TypeVar("Body", bound=Callable[..., None])
@@ -22,7 +22,7 @@ _LONGEST_LIMIT_S = 7 * 86400
 @dataclass(frozen=True)
 class Check:
     spec: CheckSpec
-    body: Injected
+    body: BoundFunction
     faults: tuple[Fault, ...]
 
 
@@ -54,7 +54,7 @@ def check(
         _validate(name, category, timeout_s, function)
         if scope not in get_args(Scope) or level not in get_args(Level):
             raise ValueError(f"scope is one of {get_args(Scope)}, and level one of {get_args(Level)}")
-        body, faults = inject(function, given or {}), tuple(catches)
+        body, faults = bind(function, given or {}), tuple(catches)
         spec = CheckSpec(
             id=name,
             category=category,

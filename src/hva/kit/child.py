@@ -17,12 +17,11 @@ from hva.drivers.call_hooks import CALL_HOOKS, RECORD_SIZE, CrashRecord, in_flig
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.libraries import unmask_stand_in
 from hva.drivers.memfd import memory_file
+from hva.kit.binding import bind
 from hva.kit.check import REGISTRY
-from hva.kit.endings import after_first_failure
 from hva.kit.execute import execute
 from hva.kit.faults import Fault
-from hva.kit.injection import inject
-from hva.kit.outcomes import ORACLES, Mismatch, NotCovered, PartnerLost, Skip
+from hva.kit.outcomes import ORACLES, Mismatch, NotCovered, PartnerLost, Skip, after_first_failure
 from hva.kit.trial import Fixture, Trial
 from hva.kit.watch import Watcher
 from hva.model.facts import HostFacts, RankSlot
@@ -270,7 +269,7 @@ def serve(connection: int, crash_record: int) -> None:
     fault = None if start.fault is None else REGISTRY[start.check_id].faults[start.fault]
 
     def body(trial: Trial) -> object:
-        return inject(getattr(importlib.import_module(start.module), start.function), start.given)(trial)
+        return bind(getattr(importlib.import_module(start.module), start.function), start.given)(trial)
 
     trial = Trial(start.check_id, start.settings, start.facts, start.slot)
     watcher = Watcher(start.aim) if start.aim else None

@@ -10,10 +10,9 @@ from msgspec.structs import replace
 from hva.drivers.call_hooks import CALL_HOOKS, Armed
 from hva.drivers.errors import DriverError
 from hva.kit import patterns
-from hva.kit.endings import fit, remember
+from hva.kit.binding import BoundFunction
 from hva.kit.faults import Fault
-from hva.kit.injection import Injected
-from hva.kit.outcomes import ORACLES
+from hva.kit.outcomes import ORACLES, fit, remember
 from hva.kit.strays import Strays
 from hva.kit.trial import Trial
 from hva.kit.watch import Watcher
@@ -34,7 +33,7 @@ def execute(
     ORACLES.clear()
     CALL_HOOKS.armed = armed = Armed(fault.op, fault.effect, fault.nth) if fault else None
     CALL_HOOKS.watcher, CALL_HOOKS.crash_record.first_failure = watcher, b""
-    function = body.function if isinstance(body, Injected) else body
+    function = body.function if isinstance(body, BoundFunction) else body
     strays = Strays(function, time.monotonic() + _WAITING_SHARE * trial.limit_s)
 
     endings = [_ending_of(lambda: _expect_nothing_returned(body(trial)))]

@@ -19,7 +19,10 @@ _CAP_IPC_LOCK = 14
 
 
 def expect_refusal(trial: Trial, step: Callable[[], object], what: str) -> None:
-    """Any error will do: the vendors promise none in particular. A kernel that holds no such limit isn't at fault."""
+    """Expects the step to fail with any error: the vendors promise none in particular.
+
+    Raises NotCovered if it succeeds, since a kernel that enforces no such limit isn't at fault.
+    """
     try:
         with falls_back("a refusal is what the check expects"):
             step()
@@ -28,26 +31,26 @@ def expect_refusal(trial: Trial, step: Callable[[], object], what: str) -> None:
             raise
         trial.note(f"{error.call} refused with {error.name}")
     else:
-        raise NotCovered(f"{what} succeeded, so this machine doesn't hold the limit")
+        raise NotCovered(f"{what} succeeded, so this machine doesn't enforce the limit")
 
 
 def no_descriptor_left() -> AbstractContextManager[None]:
-    """Not even Python can open a file inside, or import a module."""
+    """Lowers the limit on open files. Inside the block not even Python can open one, or import a module."""
     lowest_free = os.open(os.devnull, os.O_RDONLY)
     os.close(lowest_free)
     return _lowered(resource.RLIMIT_NOFILE, lowest_free)
 
 
 def room_to_lock(size: int) -> AbstractContextManager[None]:
-    """Only `size` more bytes can be pinned inside, after `give_up_locking_freely`."""
+    """Lets the block pin only `size` more bytes. Call `enforce_memory_lock_limit` first."""
     pinned = re.search(r"^VmPin:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE)
     return _lowered(resource.RLIMIT_MEMLOCK, (int(pinned[1]) * KiB if pinned else 0) + size)
 
 
-def give_up_locking_freely(needed: int) -> None:
+def enforce_memory_lock_limit(needed: int) -> None:
     """Makes the memory-lock limit hold for root too, for good.
 
-    It comes before any NIC is opened: the kernel refuses commands from a thread whose credentials have changed since.
+    Call it before any NIC is opened: the kernel refuses commands from a thread whose credentials changed since.
     """
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit != resource.RLIM_INFINITY and limit < needed:

@@ -1,19 +1,21 @@
-"""Takes a check's measurements, and keeps those that an oracle has vouched for."""
+"""Takes a check's measurements, keeps those that a comparison has verified, and records where they come from."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec.structs import replace
 
 from hva.drivers.call_hooks import CALL_HOOKS
 from hva.drivers.stopwatch import Stopwatch
 from hva.kit.outcomes import WITNESSES
-from hva.kit.provenance import describe_devices, move_near_devices
 from hva.kit.trial import Fixture, Trial
 from hva.machine.files import Root
 from hva.model.metric import Metric, Receipt, Unit
+from hva.model.topology import PciGpu, RdmaNic
 
 _FEWEST_SAMPLES = 3
 _WARMUP = 2
@@ -21,7 +23,7 @@ _SAMPLE_S = 0.02
 
 
 def operations_in_a_sample(seconds_each: float, most: int) -> int:
-    """Enough to hide the timer's own cost, and on a slow device few enough to leave time for several samples."""
+    """Returns enough operations to hide the timer's cost, yet few enough for several samples on a slow device."""
     return max(1, min(most, round(_SAMPLE_S / seconds_each))) if seconds_each > 0 else most
 
 
@@ -35,7 +37,9 @@ class _Series:
 
 
 class Meter(Fixture):
-    """Under `--kind func` it does nothing. Ask for it after the devices, so that it can move to their CPUs.
+    """The fixture that takes measurements. Under `--kind func` it does nothing.
+
+    Ask for it after the devices, so that it can move to their CPUs.
 
     A figure counts once an oracle has passed after its last sample: the `expect` of a buffer or a region,
     `expect_equal`, or `verified`. So measure first, then compare. A check that doesn't pass reports no figure.
@@ -58,17 +62,17 @@ class Meter(Fixture):
 
     @property
     def wanted(self) -> bool:
-        """Whether this rank's figures would be reported."""
+        """Returns whether this rank's figures would be reported."""
         return self.on and not self._refused
 
     def withhold(self, reason: str) -> None:
-        """No figure of this run of the check is reported, taken or still to come. The reason is."""
+        """Reports the reason in place of all figures of this run of the check, taken or still to come."""
         if self.wanted:
             self._refused = True
             self.trial.withheld.append(reason)
 
     def rounds(self, name: str, *ops: str, size: int | None = None) -> Iterator[int]:
-        """A loop on one rank whose every turn is timed as by `once`, after a warm-up. It has no turn under `func`."""
+        """Yields warm-up turns, and then turns that are each timed as by `once`. Yields none under `func`."""
         if self.wanted:
             yield from range(_WARMUP)
         for number in self.samples():
@@ -114,7 +118,7 @@ class Meter(Fixture):
             series.oracle = ""
 
     def record_rates(self, name: str, moved: int, seconds: Sequence[float], receipt: Receipt, size: int) -> None:
-        """As `record`, from the seconds that moving `moved` bytes took in each sample."""
+        """Adds samples in GB/s, from the seconds that moving `moved` bytes took in each sample."""
         self.record(name, "GB/s", [moved / each / 1e9 if each else 0.0 for each in seconds], receipt, size)
 
     def verified(self, oracle: str) -> None:
@@ -124,7 +128,7 @@ class Meter(Fixture):
 
     def _deliver(self) -> None:
         WITNESSES.remove(self.verified)
-        devices = describe_devices(self.trial)
+        devices = _describe_devices(self.trial)
         for (name, size), series in self._series.items() if self.wanted else ():
             try:
                 if not series.oracle:
@@ -134,3 +138,62 @@ class Meter(Fixture):
                 self.trial.metrics.append(Metric.of(name, series.unit, series.samples, size, receipt))
             except ValueError as error:
                 self.trial.withheld.append(str(error))
+
+
+def pci_gpu(trial: Trial, ordinal: int) -> PciGpu | None:
+    """Returns what sysfs says of the GPU with this ordinal."""
+    bdf = trial.facts.runtime.devices[ordinal].bdf
+    gpus = trial.facts.topology.gpus
+    return next((gpu for gpu in gpus if bdf in (gpu.bdf, *(part.bdf for part in gpu.partitions))), None)
+
+
+def _describe_devices(trial: Trial) -> dict[str, Any]:
+    """Returns the fields of a receipt that say what the check ran on."""
+    runtime, names, models, stand_ins = trial.facts.runtime, [], [], []
+    versions: dict[str, str | None] = {"kernel": trial.facts.topology.kernel}
+    if "gpu" in trial.parts:
+        ordinal = trial.slot.placement.gpu
+        device, in_sysfs = runtime.devices[ordinal], pci_gpu(trial, ordinal)
+        names.append(f"GPU {device.bdf or ordinal}")
+        models.append(device.name)
+        driver = in_sysfs.driver_version if in_sysfs else None
+        versions |= {"rocm": runtime.rocm_version, "cuda": runtime.cuda_version, "driver": driver}
+        stand_ins += ["the simulator"] if runtime.simulated else ["a CPU device"] if runtime.cpu else []
+    if nic := _nic(trial):
+        names.append(nic.name)
+        models.append(nic.board_id or f"{nic.driver or 'software'} NIC")
+        versions["fw"] = nic.fw_ver
+        stand_ins += [] if nic.bdf else ["a software NIC"]
+    return {
+        "device": " + ".join(names),
+        "model": " + ".join(models),
+        "versions": {name: version for name, version in versions.items() if version},
+        "stand_in": " and ".join(stand_ins),
+    }
+
+
+def move_near_devices(trial: Trial, root: Root) -> str:
+    """Keeps this thread on the device's NUMA node until the check ends, and says on which CPUs.
+
+    Memory that it touches from now on comes from that node too. It stays where it is if it may use no CPU there.
+    """
+    device = _nic(trial) or (pci_gpu(trial, trial.slot.placement.gpu) if "gpu" in trial.parts else None)
+    if device is None or device.numa_node < 0:
+        return ""
+    allowed = os.sched_getaffinity(0)
+    near = allowed & _cpus(root.text(f"/sys/devices/system/node/node{device.numa_node}/cpulist") or "")
+    if not near:
+        return f"none of NUMA node {device.numa_node}, which this process may not use"
+    os.sched_setaffinity(0, near)
+    trial.defer(lambda: os.sched_setaffinity(0, allowed))
+    return f"{len(near)} of NUMA node {device.numa_node}"
+
+
+def _nic(trial: Trial) -> RdmaNic | None:
+    return trial.facts.topology.nic(trial.slot.placement.hca) if "nic" in trial.parts else None
+
+
+def _cpus(listing: str) -> set[int]:
+    """Parses a list of CPUs, such as `0-3,8`."""
+    spans = [span.split("-") for span in listing.split(",") if span.replace("-", "", 1).isdecimal()]
+    return {cpu for span in spans if all(span) for cpu in range(int(span[0]), int(span[-1]) + 1)}

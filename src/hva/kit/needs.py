@@ -1,10 +1,10 @@
-"""What a check needs from the machine. Needs are judged in a worker, before the plan is made."""
+"""The needs that a check has of the machine. They are judged in a worker, before the plan is made."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from hva.kit.injection import Injected, inject
+from hva.kit.binding import BoundFunction, bind
 from hva.model.spec import Unmet
 
 NEEDS: dict[str, "Need"] = {}
@@ -13,7 +13,7 @@ NEEDS: dict[str, "Need"] = {}
 @dataclass(frozen=True, eq=False)
 class Need:
     name: str
-    judge: Injected
+    judge: BoundFunction
     # Needs that must be met before this one can be judged.
     after: tuple["Need", ...]
 
@@ -27,7 +27,7 @@ def need(name: str, *, after: Iterable[Need] = (), **given: Any) -> Callable[[Ca
     """
 
     def declare(function: Callable[..., Unmet | None]) -> Need:
-        judge = inject(function, given)
+        judge = bind(function, given)
         earlier = (*(each for fixture in judge.fixtures for each in fixture.needs), *after)
         declared = NEEDS.setdefault(name, Need(name, judge, earlier))
         if (declared.judge.function.__code__, declared.judge.given) != (function.__code__, given):
@@ -38,7 +38,7 @@ def need(name: str, *, after: Iterable[Need] = (), **given: Any) -> Callable[[Ca
 
 
 def names_in_order(needs: Iterable[Need]) -> tuple[str, ...]:
-    """The needs and all that they rest on, each after those."""
+    """Returns the names of the needs and of those that they depend on, dependencies first."""
     return tuple(dict.fromkeys(name for each in needs for name in (*names_in_order(each.after), each.name)))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, cast
 
 from hva.drivers.call_hooks import CALL_HOOKS, spared
-from hva.kit.endings import remember
+from hva.kit.outcomes import remember
 from hva.model.facts import HostFacts, RankSlot
 from hva.model.metric import Metric
 from hva.model.result import Finding

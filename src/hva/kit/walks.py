@@ -1,4 +1,4 @@
-"""What the random walks over a GPU and over a NIC share: their dice, their log of steps, and their threads."""
+"""The base of the random walks over a GPU and over a NIC: random choices, the log of steps, and threads."""
 
 import sys
 import threading
@@ -37,7 +37,7 @@ class Span(NamedTuple):
 
 
 class Walker(ABC):
-    """Takes steps that depend on the seed and its number alone, never on timing."""
+    """A sequence of random steps that depend on the seed and its number alone, never on timing."""
 
     def __init__(self, trial: Trial, number: int) -> None:
         self.trial = trial
@@ -48,26 +48,26 @@ class Walker(ABC):
 
     @abstractmethod
     def moves(self) -> Mapping[Callable[[], None], int]:
-        """What could be done next, with the weight of each."""
+        """Returns the possible next moves, with the weight of each."""
 
     @abstractmethod
     def finish(self) -> None:
-        """Holds all that is left against the model."""
+        """Compares the final state with the model."""
 
     def log(self, step: str) -> None:
         self._steps.append(f"{len(self._steps) + 1}. {step}")
 
     def pattern(self) -> Pattern:
-        """One that no other step has."""
+        """Returns a pattern that no other step has."""
         return Pattern(self._number * _TAGS_PER_WALKER + len(self._steps))
 
     def edge(self, edges: Sequence[int], most: int, unit: int = 1) -> int:
-        """A size on an edge or a unit to either side of one, up to `most`, which counts as an edge."""
+        """Picks a size on an edge or a unit to either side of one, up to `most`, which counts as an edge."""
         sizes = {(edge // unit + step) * unit for edge in (*edges, most) for step in (-1, 0, 1)}
         return self.dice.choice(sorted(size for size in sizes if 0 < size <= most))
 
     def span(self, buffer: int, room: int, size: int, unit: int = 1) -> Span:
-        """`size` bytes at the start of a buffer of `room`, at its end, or anywhere."""
+        """Picks `size` bytes at the start of a buffer of `room`, at its end, or anywhere."""
         last = (room - size) // unit
         return Span(buffer, unit * self.dice.choice((0, last, self.dice.randint(0, last))), size)
 
@@ -103,7 +103,7 @@ class Walker(ABC):
             watcher.join()
 
     def _print_steps(self) -> None:
-        """Those that have not been printed yet."""
+        """Prints the steps that have not been printed yet."""
         if steps := self._steps[self._printed :]:
             self._printed += len(steps)
             print("\n".join([f"The steps of walker {self._number}:", *steps]), file=sys.stderr, flush=True)

@@ -2,9 +2,9 @@ from unittest.mock import patch
 
 import pytest
 
+from hva.agent import counters
 from hva.diagnose.counters import counter_findings
 from hva.drivers import nvml
-from hva.kit import counters
 from support.host import bridges, healthy
 
 

@@ -11,7 +11,7 @@ from hva.gate.policy import Policy, Row
 from hva.hooks import blame, excuses
 from hva.hooks.session import Failure
 from hva.hooks.slurm_node import NodeState, reason_for, why_not_resume
-from hva.kit.endings import result_of
+from hva.kit.outcomes import result_of
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot, RuntimeGpu
 from hva.model.messages import DetectGpus, Job, JudgeNeed, RunCheck
 from hva.model.result import Result

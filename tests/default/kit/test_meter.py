@@ -4,10 +4,9 @@ import pytest
 
 from hva.kit.faults import drop, fail
 from hva.kit.gpu.timers import time_blocking_copy, time_launches, time_queued_copy
-from hva.kit.meter import Meter
+from hva.kit.meter import Meter, move_near_devices
 from hva.kit.outcomes import WITNESSES, expect_equal
 from hva.kit.patterns import Pattern
-from hva.kit.provenance import move_near_devices
 from hva.kit.trial import Trial
 from hva.model.facts import Placement, RankSlot
 from hva.model.metric import Receipt

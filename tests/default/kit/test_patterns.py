@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hva.kit import oracle
+from hva.kit import patterns
 from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import POISON, ZEROS, Pattern, render, reseed
 
@@ -20,7 +20,7 @@ def seeded():
 
 def expect(content, data):
     buffer = ctypes.create_string_buffer(bytes(data), len(data))
-    oracle.expect(content, ctypes.addressof(buffer), len(data), "target")
+    patterns.expect(content, ctypes.addressof(buffer), len(data), "target")
 
 
 def in_python(pattern, size):
@@ -85,10 +85,10 @@ def test_a_mismatch_says_what_it_looks_like(damage, looks_like):
 
 
 def test_an_overrun_on_either_side_is_named_even_if_it_carries_a_neighbours_guard():
-    guard, neighbours = oracle.next_guard(), oracle.next_guard()
+    guard, neighbours = patterns.next_guard(), patterns.next_guard()
     intact = render(guard, 16)
-    oracle.expect_guards(guard, intact, intact, "target")
+    patterns.expect_guards(guard, intact, intact, "target")
     with pytest.raises(Mismatch, match="3 B past its end"):
-        oracle.expect_guards(guard, intact, render(neighbours, 3) + intact[3:], "target")
+        patterns.expect_guards(guard, intact, render(neighbours, 3) + intact[3:], "target")
     with pytest.raises(Mismatch, match="2 B before its start"):
-        oracle.expect_guards(guard, intact[2:] + bytes(2), intact, "target")
+        patterns.expect_guards(guard, intact[2:] + bytes(2), intact, "target")

@@ -20,9 +20,8 @@ from hva.kit.gpu.peers import can_access, peers_of
 from hva.kit.gpu.room import fitting
 from hva.kit.gpu.virtual_needs import a_second_process
 from hva.kit.meter import Meter
-from hva.kit.oracle import GUARD_SIZE
 from hva.kit.outcomes import NotCovered
-from hva.kit.patterns import Pattern, render
+from hva.kit.patterns import GUARD_SIZE, Pattern, render
 from hva.model.metric import Receipt
 from hva.model.spec import KnownBug
 from hva.model.units import KiB, MiB

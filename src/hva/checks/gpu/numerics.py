@@ -84,7 +84,7 @@ def _compare(gpu: Gpu, ordinals: list[int]) -> list[str]:
     """One block speaks for each GPU; the other checks hold a GPU's units to each other. No failure hides another."""
     from hva.kit.gpu.arithmetic import rounded_product
     from hva.kit.gpu.replicas import Replicas
-    from hva.kit.numeric_oracle import difference
+    from hva.kit.numbers import difference
 
     problem, complaints, names, results = rounded_product(gpu), [], [], []
     for ordinal in ordinals:

@@ -15,9 +15,8 @@ from hva.kit.gpu.exercise import KERNEL_FAULTS, expect_kernels_to_use
 from hva.kit.gpu.finegrained import fine_grained, fine_grained_memory, large_bar
 from hva.kit.gpu.needs import kernels
 from hva.kit.gpu.virtual import not_null
-from hva.kit.oracle import GUARD_SIZE
 from hva.kit.outcomes import expect_equal
-from hva.kit.patterns import Pattern
+from hva.kit.patterns import GUARD_SIZE, Pattern
 from hva.model.units import KiB, MiB
 
 CATEGORY = "gpu/memmgr"

@@ -14,9 +14,8 @@ from hva.kit.gpu.room import fitting
 from hva.kit.gpu.virtual import Shared, Sharing, Vmm, virtual_memory
 from hva.kit.gpu.virtual_needs import a_second_process, descriptor_handles, fabric_handles
 from hva.kit.meter import Meter
-from hva.kit.oracle import GUARD_SIZE
 from hva.kit.outcomes import NotCovered
-from hva.kit.patterns import Fill, Pattern
+from hva.kit.patterns import GUARD_SIZE, Fill, Pattern
 from hva.model.spec import KnownBug
 from hva.model.units import KiB, MiB, format_size
 

@@ -9,8 +9,7 @@ from hva.kit.gpu.virtual import Vmm
 from hva.kit.gpu.virtual_needs import a_second_process, descriptor_handles
 from hva.kit.gpu.walker import GpuWalker
 from hva.kit.limits import expect_refusal, no_descriptor_left
-from hva.kit.oracle import GUARD_SIZE
-from hva.kit.patterns import Pattern
+from hva.kit.patterns import GUARD_SIZE, Pattern
 from hva.kit.walks import walk_side_by_side
 from hva.model.units import KiB
 

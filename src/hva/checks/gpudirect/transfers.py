@@ -9,8 +9,8 @@ from hva.kit.faults import Fault, drop, fail
 from hva.kit.gpu import Gpu
 from hva.kit.gpu.needs import runs_on
 from hva.kit.gpudirect import GpuRegion, gpu_region, reachable, register
-from hva.kit.gpudirect.memory import allocate
 from hva.kit.gpudirect.regions import over
+from hva.kit.gpudirect.routes import allocate
 from hva.kit.meter import Meter
 from hva.kit.patterns import POISON, Pattern
 from hva.kit.peer import Peer

@@ -3,7 +3,7 @@
 from hva.kit.check import check
 from hva.kit.child import Child, in_child
 from hva.kit.faults import drop, fail, flip_bit, shift
-from hva.kit.limits import expect_refusal, give_up_locking_freely, no_descriptor_left, room_to_lock
+from hva.kit.limits import enforce_memory_lock_limit, expect_refusal, no_descriptor_left, room_to_lock
 from hva.kit.trial import Trial
 from hva.kit.verbs import Nic
 from hva.kit.verbs.completions import Cq
@@ -30,7 +30,7 @@ def nic_walks_from_two_threads_match_their_models(nic: Nic) -> None:
 
 
 def _register_beyond_the_limit(trial: Trial) -> None:
-    give_up_locking_freely(needed=6 * MiB)
+    enforce_memory_lock_limit(needed=6 * MiB)
     nic = trial.fixture(Nic)
     near, _ = nic.loopback()
     with room_to_lock(1 * MiB):

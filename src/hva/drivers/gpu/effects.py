@@ -1,4 +1,4 @@
-"""What the data faults do to copies, memsets and launches, on every back end.
+"""The effects of the data faults on copies, memsets and launches, on every back end.
 
 Each acts the same way on each run, and writes only where the work would have, or into the guard bytes behind.
 """
@@ -53,7 +53,7 @@ def _instead(change: Callable[[Any], Any]) -> Effect:
 
 
 def _shift_launch(call: Call) -> Any:
-    """The kernel's first pointer leads a little too far."""
+    """Moves the kernel's first pointer a little too far."""
     if SUBMITTING.current is None or not isinstance(launch := SUBMITTING.current.work, Launch):
         return call.decline()
     args = list(launch.args)

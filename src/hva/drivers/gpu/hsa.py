@@ -10,7 +10,7 @@ from hva.drivers.call_hooks import spared
 from hva.drivers.gpu import libraries
 from hva.drivers.gpu.hipcuda.driver import load as load_hip
 from hva.drivers.gpu.hipcuda.driver import results_of
-from hva.drivers.gpu.hipcuda.lies import lies
+from hva.drivers.gpu.hipcuda.effects import lies
 from hva.drivers.gpu.hsa_agents import AGENT_ENTRIES
 from hva.drivers.table import Entry, Table
 

@@ -1,4 +1,4 @@
-"""What each kind of fault does to a verbs call.
+"""The effect of each kind of fault on a verbs call.
 
 A fault on the data path changes a request and still posts it, so a completion arrives and nothing waits for a
 deadline. Callers pass structures and arrays as themselves, never through `byref`, so an effect can change them.
@@ -19,7 +19,7 @@ _SENDS = (Opcode.SEND, Opcode.SEND_WITH_IMM)
 
 
 def _on_requests(damage: Callable[[SendWr], bool]) -> Effect:
-    """`damage` changes one request of a chain, and says whether there was anything to change."""
+    """Returns an effect that gives each request of a chain to `damage`, which says whether it changed it."""
 
     def effect(call: Call) -> Any:
         # A loop in C gives a pointer to one request.
@@ -49,7 +49,7 @@ def _flip_bit(request: SendWr) -> bool:
 
 
 def _flip_in_memory(address: int) -> bool:
-    """Goes through the kernel, which refuses an address that the CPU can't reach, such as a GPU's."""
+    """Flips a bit through the kernel, which refuses an address that the CPU can't reach, such as a GPU's."""
     memory = os.open("/proc/self/mem", os.O_RDWR)
     try:
         return bool(os.pwrite(memory, bytes([os.pread(memory, 1, address)[0] ^ 0x10]), address))
@@ -127,7 +127,7 @@ def _hide_header(completion: Wc) -> bool:
 
 
 def _answer(position: int, field: str, change: Callable[[int], int]) -> Effect:
-    """The call succeeds, and a field of the argument at `position` comes back wrong."""
+    """Returns an effect that makes the call, and then changes a field of the argument at `position`."""
 
     def effect(call: Call) -> Any:
         result = call.proceed()
@@ -141,7 +141,7 @@ def _answer(position: int, field: str, change: Callable[[int], int]) -> Effect:
 
 
 def _sibling_event(kind: int) -> int:
-    """One about the same kind of queue, because the library acknowledges an event by its type."""
+    """Returns another event of the same kind of queue, because the library acknowledges an event by its type."""
     return Event.SRQ_ERR if kind == Event.SRQ_LIMIT_REACHED else Event.COMM_EST
 
 

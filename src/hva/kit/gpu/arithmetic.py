@@ -10,8 +10,17 @@ import numpy as np
 
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.gpu.replicas import Judge, Problem
-from hva.kit.numbers import NUMBERS, OPERATIONS, Array, Number, reduce_rows
-from hva.kit.numeric_oracle import Errors, expect_close, expect_exact, rounding_bound
+from hva.kit.numbers import (
+    NUMBERS,
+    OPERATIONS,
+    Array,
+    Errors,
+    Number,
+    expect_close,
+    expect_exact,
+    reduce_rows,
+    rounding_bound,
+)
 from hva.model.units import KiB
 
 _RANKS = 4

@@ -8,11 +8,10 @@ from typing import Literal
 
 from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import NULL_STREAM, Backend, Copy, Direction
-from hva.kit import oracle, patterns
+from hva.kit import patterns
 from hva.kit.gpu.sweeps import ANYTHING, WORD, Sweeper, Words
-from hva.kit.oracle import GUARD_SIZE
 from hva.kit.outcomes import Mismatch, passed
-from hva.kit.patterns import Content, Fill, Pattern
+from hva.kit.patterns import GUARD_SIZE, Content, Fill, Pattern
 from hva.model.units import KiB, MiB, format_size
 
 # `host-visible`: memory of another sort that the CPU and kernels find at one address.
@@ -139,7 +138,7 @@ class Buffer:
     def expect_guards(self, what: str) -> None:
         if self.guard:
             before, after = self._margins()
-            oracle.expect_guards(self.guard, before.read(), after.read(), what)
+            patterns.expect_guards(self.guard, before.read(), after.read(), what)
 
     def _margins(self) -> list["Buffer"]:
         starts = (self.address - GUARD_SIZE, self.address + self.size)
@@ -165,10 +164,10 @@ class Buffer:
 
     def _expect_from_host(self, content: Content, what: str) -> None:
         seen = self._seen_from_host(GUARD_SIZE if self.guard else 0)
-        oracle.expect(content, seen, self.size, what)
+        patterns.expect(content, seen, self.size, what)
         if self.guard:
             before, after = (ctypes.string_at(start, GUARD_SIZE) for start in (seen - GUARD_SIZE, seen + self.size))
-            oracle.expect_guards(self.guard, before, after, what)
+            patterns.expect_guards(self.guard, before, after, what)
 
     def _seen_from_host(self, margin: int) -> int:
         """A host address of the content, with `margin` more bytes readable on each side."""

@@ -12,15 +12,13 @@ from hva.drivers.gpu.connect import connect
 from hva.drivers.gpu.hipcuda.context import Context
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.kernels import image
-from hva.kit.endings import remember
 from hva.kit.gpu.buffers import Buffer, Kind, Staging, address_of, copy_between, host_pages, with_guards
 from hva.kit.gpu.kernels import Kernel, Module
 from hva.kit.gpu.streams import Event, Stream
 from hva.kit.gpu.sweeps import TALLY_SIZE, Sweeper
 from hva.kit.needs import need
-from hva.kit.oracle import GUARD_SIZE, next_guard
-from hva.kit.outcomes import Mismatch
-from hva.kit.patterns import POISON, Content
+from hva.kit.outcomes import Mismatch, remember
+from hva.kit.patterns import GUARD_SIZE, POISON, Content, next_guard
 from hva.kit.trial import Fixture, Trial, warm
 from hva.model.spec import Unmet
 from hva.model.units import MiB, format_size

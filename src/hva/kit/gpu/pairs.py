@@ -8,12 +8,11 @@ from itertools import combinations, permutations
 from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.hipcuda.driver import OUT
-from hva.kit.endings import remember
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.gpu.needs import hip_or_cuda, no_peer
 from hva.kit.gpu.peers import can_access, reach
 from hva.kit.needs import Need, lacks_hardware, need
-from hva.kit.outcomes import Mismatch, expect_equal
+from hva.kit.outcomes import Mismatch, expect_equal, remember
 from hva.machine.distance import Distance, route
 from hva.model.spec import Unmet
 from hva.model.topology import PciPath

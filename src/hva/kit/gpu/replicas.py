@@ -10,8 +10,7 @@ import numpy as np
 
 from hva.kit.gpu.blame import UNKNOWN_UNIT, gpu_name, on_units, vote
 from hva.kit.gpu.fixture import Gpu
-from hva.kit.numbers import Array, Number
-from hva.kit.numeric_oracle import difference
+from hva.kit.numbers import Array, Number, difference
 from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import POISON, render
 

@@ -11,9 +11,8 @@ from hva.drivers.stopwatch import Stopwatch
 from hva.kit.gpu.buffers import Buffer, copy_between
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.gpu.streams import Stream
-from hva.kit.meter import Meter, operations_in_a_sample
+from hva.kit.meter import Meter, operations_in_a_sample, pci_gpu
 from hva.kit.patterns import POISON, ZEROS, Content
-from hva.kit.provenance import pci_gpu
 from hva.kit.trial import warm
 from hva.machine.files import Root
 from hva.machine.link_rates import host_link, xgmi_link

@@ -7,8 +7,7 @@ from hva.drivers.verbs.constants import MLX5DV_REG_DMABUF_ACCESS_DATA_DIRECT, Ac
 from hva.drivers.verbs.tables import MLX5
 from hva.kit.gpu import Buffer, Gpu, Stream
 from hva.kit.gpu.dmabuf import export_dmabuf
-from hva.kit.gpudirect.memory import allocate
-from hva.kit.gpudirect.routes import advertised_routes, export_of, why_unreachable
+from hva.kit.gpudirect.routes import advertised_routes, allocate, export_of, why_unreachable
 from hva.kit.outcomes import NotCovered
 from hva.kit.patterns import POISON, Content
 from hva.kit.verbs import Domain, Region

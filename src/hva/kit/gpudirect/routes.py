@@ -1,20 +1,24 @@
-"""Which routes into which memory the machine advertises. Only `peer_memory` tries one."""
+"""The kinds of memory that a NIC may be given, and the routes into them that the machine advertises."""
 
+import errno
 from pathlib import Path
 
 from hva.drivers.call_hooks import spared
+from hva.drivers.errors import DriverError
 from hva.drivers.gpu.sim import variants
 from hva.drivers.verbs.tables import MLX5
-from hva.kit.gpu import Gpu, dmabuf
-from hva.kit.gpu.capabilities import unless_advertised
+from hva.kit.gpu import Buffer, Gpu, dmabuf
+from hva.kit.gpu.buffers import with_guards
+from hva.kit.gpu.capabilities import capability, unless_advertised
+from hva.kit.gpu.finegrained import alloc_flagged
 from hva.kit.gpu.needs import hip_or_cuda, kernels
-from hva.kit.gpudirect.memory import PINNED_FLAGS, allocate
-from hva.kit.gpudirect.peer_memory import driver_ignores_peer_memory, jobs_prefer_dmabuf
+from hva.kit.gpu.virtual import Vmm
 from hva.kit.needs import Need, lacks_by_design, lacks_hardware, lacks_software, need
+from hva.kit.patterns import POISON
 from hva.kit.trial import warm
 from hva.kit.verbs import Domain, Nic
 from hva.kit.verbs.mlx5 import DATA_DIRECT, data_direct_path
-from hva.kit.verbs.needs import SOFT_ROCE, symbol, why_no_dmabuf_registration
+from hva.kit.verbs.needs import NVIDIA, SOFT_ROCE, symbol, why_no_dmabuf_registration
 from hva.machine.distance import are_on_different_nodes, share_a_switch
 from hva.machine.files import Root, parse_number
 from hva.machine.gpudirect import has_peer_memory, is_io_mapping, option_that_amd_dmabuf_lacks
@@ -22,13 +26,39 @@ from hva.machine.system import is_amd_zen
 from hva.model.gpudirect import Memory, Route
 from hva.model.spec import Unmet
 from hva.model.topology import PciPath
-from hva.model.units import KiB
+from hva.model.units import KiB, MiB
+from hva.placement.job_settings import nccl_number
 from hva.placement.scope import devices_of
 
+# The constant that asks for each kind of pinned memory.
+PINNED_FLAGS: dict[Memory, str | None] = {
+    "host_default": None,
+    "host_wc": "pinned_write_combined",
+    "host_coherent": "pinned_coherent",
+    "host_noncoherent": "pinned_noncoherent",
+}
+# Both runtimes cut anything smaller out of a shared block, which a free doesn't give back and an export gives whole.
+_GPU_PAGE = 2 * MiB
 # The routes that work with any NIC, in NCCL's order of preference.
 USUAL_ROUTES: tuple[Route, ...] = ("dmabuf_v1", "regmr")
 # SYS among the numbers that NCCL_NET_GDR_LEVEL takes.
 _SYS_LEVEL = 4
+
+
+def allocate(gpu: Gpu, memory: Memory, size: int) -> Buffer:
+    """Poisoned. On CUDA, `finegrain` is ordinary device memory, which NCCL uses for the same ends."""
+    total = with_guards(size)
+    total += 0 if gpu.stands_in else -total % _GPU_PAGE
+    if memory in PINNED_FLAGS:
+        flag = PINNED_FLAGS[memory]
+        base = gpu.context.alloc_pinned(total, gpu.context.driver[flag] if flag else 0)
+        return gpu.adopt("pinned", base, size, POISON, gpu.backend.free_pinned)
+    if memory == "managed":
+        return gpu.managed(size)
+    if memory == "virtual":
+        return Vmm(gpu, rdma=bool(capability(gpu, "has_rdma_vmm"))).alloc(size)
+    base = alloc_flagged(gpu, total, "fine_grained") if memory == "finegrain" else gpu.backend.alloc(total)
+    return gpu.adopt("device", base, size, POISON, gpu.backend.free)
 
 
 def reachable(memory: Memory = "device", route: Route | None = None) -> Need:
@@ -162,3 +192,21 @@ def _why_not_over_pcie(gpu: Gpu, domain: Domain, route: Route) -> Unmet | None:
 
 def _pci_root(path: str) -> str | None:
     return next((part for part in path.split("/") if part.startswith("pci")), None)
+
+
+def jobs_prefer_dmabuf(gpu: Gpu) -> bool:
+    """Where a NIC has both routes, NCCL takes the dma-buf unless it is told not to. RCCL must be told to."""
+    return bool(nccl_number(gpu.trial.facts.topology.environ, "NCCL_DMABUF_ENABLE", int(gpu.api == "cuda")))
+
+
+def driver_ignores_peer_memory(gpu: Gpu, domain: Domain) -> bool:
+    """No file tells, so this tries: such a driver takes the GPU's address for a bad one. NVIDIA's own must take it."""
+    if domain.port.limits.vendor_id in NVIDIA:
+        return False
+    with spared(), gpu.trial.scope():
+        buffer = allocate(gpu, "device", 4 * KiB)
+        try:
+            domain.register(buffer.address, buffer.size)
+        except DriverError as error:
+            return error.code == errno.EFAULT
+    return False

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from hva.kit import oracle, patterns
+from hva.kit import patterns
 from hva.kit.patterns import Content
 from hva.kit.trial import Trial
 from hva.model.units import format_size
@@ -55,19 +55,19 @@ class Pages:
     """Host memory on pages of its own, between guard bytes that are checked once more when it is freed."""
 
     def __init__(self, trial: Trial, size: int, misalignment: int) -> None:
-        mapping = mmap.mmap(-1, mmap.PAGESIZE + misalignment + size + oracle.GUARD_SIZE, flags=mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, mmap.PAGESIZE + misalignment + size + patterns.GUARD_SIZE, flags=mmap.MAP_PRIVATE)
         trial.defer(mapping.close)
         self.pointer = ctypes.addressof(ctypes.c_char.from_buffer(mapping)) + mmap.PAGESIZE + misalignment
         self._name = f"the {format_size(size)} region"
-        self._guard = oracle.next_guard()
-        self._edges = (self.pointer - oracle.GUARD_SIZE, self.pointer + size)
+        self._guard = patterns.next_guard()
+        self._edges = (self.pointer - patterns.GUARD_SIZE, self.pointer + size)
         for edge in self._edges:
-            patterns.write(self._guard, edge, oracle.GUARD_SIZE)
+            patterns.write(self._guard, edge, patterns.GUARD_SIZE)
         trial.defer(self.expect_guards)
 
     def expect_guards(self) -> None:
-        before, after = (ctypes.string_at(edge, oracle.GUARD_SIZE) for edge in self._edges)
-        oracle.expect_guards(self._guard, before, after, self._name)
+        before, after = (ctypes.string_at(edge, patterns.GUARD_SIZE) for edge in self._edges)
+        patterns.expect_guards(self._guard, before, after, self._name)
 
 
 @dataclass(frozen=True)
@@ -88,5 +88,5 @@ class HostRegion(Region):
 
     def expect(self, content: Content, what: str = "") -> None:
         """Raises Mismatch unless it holds the content and the guard bytes are intact."""
-        oracle.expect(content, self.pointer, self.size, what or f"the {format_size(self.size)} target")
+        patterns.expect(content, self.pointer, self.size, what or f"the {format_size(self.size)} target")
         self.pages.expect_guards()

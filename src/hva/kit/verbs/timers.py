@@ -11,10 +11,9 @@ from msgspec.structs import replace
 
 from hva.drivers.verbs.constants import Access
 from hva.drivers.verbs.tables import VERBS
-from hva.kit.meter import Meter, operations_in_a_sample
+from hva.kit.meter import Meter, operations_in_a_sample, pci_gpu
 from hva.kit.patterns import POISON, Content, Pattern, render
 from hva.kit.peer import Peer
-from hva.kit.provenance import pci_gpu
 from hva.kit.verbs.domain import USUAL_ACCESS
 from hva.kit.verbs.memory import HostRegion, Region, Remote
 from hva.kit.verbs.nic import Nic

@@ -9,8 +9,7 @@ from typing import Any
 
 from hva.drivers.call_hooks import spared
 from hva.drivers.gpu import libraries
-from hva.drivers.gpu.hipcuda.effects import EFFECTS
-from hva.drivers.gpu.hipcuda.lies import lies
+from hva.drivers.gpu.hipcuda.effects import EFFECTS, lies
 from hva.drivers.gpu.tables import Constant, Function, Layout, Vendor, Version, declarations
 from hva.drivers.table import Table
 from hva.model.facts import RuntimeGpu

@@ -1,4 +1,4 @@
-"""`corrupt` and `shift` on HIP and CUDA, for the calls that the effects of every back end don't reach.
+"""The effects of `corrupt`, `shift` and `lie` on HIP and CUDA, beyond those that every back end has.
 
 None of them waits, so they also work on a stream that is being captured, or that waits for the host.
 """
@@ -9,18 +9,18 @@ from typing import Any
 
 from hva.drivers.gpu.backend import NULL_STREAM, SUBMITTING, Copy, Launch
 from hva.drivers.gpu.effects import KERNEL_STRAY, STRAY, TRANSFERS, flip_bit, victim
-from hva.drivers.table import Call, Effect
+from hva.drivers.table import Call, Effect, Table
 
 _WRONG_BYTE = 0x6B
 
 
 def _spoil(call: Call, address: int, stream: int, size: int = 2) -> None:
-    """One byte alone would too often be right by chance."""
+    """Overwrites two bytes, since one alone would too often be right by chance."""
     call.table.call("memset_async", address, _WRONG_BYTE, size, stream)
 
 
 def _corrupt_work(call: Call) -> Any:
-    """A kernel's first pointer may lead to its input or to its output, so the data there is wrong before and after."""
+    """Spoils the data after the work, and for a kernel before it too: its first pointer may lead to its input."""
     if SUBMITTING.current is None or (address := victim(SUBMITTING.current.work)) is None:
         return call.decline()
     _, work, stream = SUBMITTING.current
@@ -46,7 +46,7 @@ def _changed(change: Callable[[list[Any]], object]) -> Effect:
 
 
 def _added(amounts: dict[int, int]) -> Effect:
-    """By position, what to add to an argument."""
+    """Returns an effect that adds the amounts to the arguments at these positions."""
 
     def change(args: list[Any]) -> None:
         for position, amount in amounts.items():
@@ -106,3 +106,25 @@ EFFECTS: dict[tuple[str, str], Effect] = {
     ("shift", "memcpy.from_symbol"): _added({0: STRAY, 2: -STRAY}),
     ("shift", "graph_add_kernel"): _changed(_shift_node),
 }
+
+
+def lies(table: Table, not_ready: int) -> dict[tuple[str, str], Effect]:
+    """Returns a `lie` effect for every operation. One that has no result to spoil never fires."""
+
+    def opposite_state(call: Call) -> int:
+        code: int = call.proceed()
+        return {0: not_ready, not_ready: 0}.get(code, code)
+
+    effects: dict[tuple[str, str], Effect] = {("lie", op): _wrong_result for op in table.entries}
+    return effects | {("lie", op): opposite_state for op in ("stream_query", "event_query")}
+
+
+def _wrong_result(call: Call) -> Any:
+    """Sets the call's first result to zero, or to 1 if it was zero."""
+    result = next((arg.contents for arg in call.args if isinstance(arg, ctypes._Pointer)), None)
+    if result is None:
+        return call.decline()
+    code = call.proceed()
+    size = ctypes.sizeof(result)
+    ctypes.memmove(ctypes.addressof(result), int(not any(bytes(result))).to_bytes(size, "little"), size)
+    return code

@@ -15,7 +15,7 @@ from hva.placement.scope import gpus_of
 
 
 def read_counters(root: Root, facts: HostFacts, ordinals: Sequence[int], ports: Sequence[str]) -> Counters:
-    """Of the GPUs with these ordinals and the ports with these names, and of the PCIe links above each."""
+    """Reads the counters of these GPUs and ports, and of the PCIe links above each."""
     # A partition's address is its GPU's, with another function.
     slots = {(facts.runtime.devices[ordinal].bdf or "").partition(".")[0] for ordinal in ordinals}
     gpus = [gpu for gpu in gpus_of(facts) if gpu.bdf.partition(".")[0] in slots]

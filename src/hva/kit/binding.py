@@ -9,7 +9,9 @@ from hva.kit.trial import Fixture, Trial
 
 
 @dataclass(frozen=True)
-class Injected:
+class BoundFunction:
+    """A function, the values that it is given, and the fixtures that it asks for."""
+
     function: Callable[..., Any]
     given: Mapping[str, Any]
     wanted: Mapping[str, type[Fixture] | type[Trial]]
@@ -23,8 +25,8 @@ class Injected:
         return self.function(**made, **self.given)
 
 
-def inject(function: Callable[..., Any], given: Mapping[str, Any]) -> Injected:
-    """Raises TypeError for a parameter that is neither given, nor a fixture, nor has a default."""
+def bind(function: Callable[..., Any], given: Mapping[str, Any]) -> BoundFunction:
+    """Finds each parameter's fixture. Raises TypeError for one that is no fixture, not given, and has no default."""
     wanted = {}
     for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
         kind = parameter.annotation
@@ -34,4 +36,4 @@ def inject(function: Callable[..., Any], given: Mapping[str, Any]) -> Injected:
             wanted[name] = kind
         elif parameter.default is parameter.empty:
             raise TypeError(f"parameter {name!r} needs a type that hva provides, such as Gpu, or a value in `given`")
-    return Injected(function, given, wanted)
+    return BoundFunction(function, given, wanted)
