@@ -3,10 +3,12 @@
 from functools import cache
 
 from hva.drivers.gpu.detect import detect
+from hva.inject.injector import Injector
 from hva.kit.execute import execute
 from hva.kit.gpu import Gpu
 from hva.kit.trial import Trial
 from hva.model.facts import HostFacts, Placement, RankSlot
+from hva.model.injection import Injection
 from hva.model.settings import Settings
 from hva.model.topology import Topology
 from support.cli import Hva
@@ -22,12 +24,15 @@ def facts_of(backend):
     return HostFacts(name="here", runtime=detect(backend, False, Topology()))
 
 
+def injector_of(fault):
+    return fault and Injector(Injection(declared=0), [fault])
+
+
 def on_gpu(backend, body, fault=None, ordinal=0, settings=None):
     """The result of `body(gpu)`."""
     slot = RankSlot(rank=0, host="here", worker_index=0, placement=Placement(gpu=ordinal))
-    return execute(
-        lambda trial: body(trial.fixture(Gpu)), Trial("test", settings or Settings(), facts_of(backend), slot), fault
-    )
+    trial = Trial("test", settings or Settings(), facts_of(backend), slot)
+    return execute(lambda trial: body(trial.fixture(Gpu)), trial, injector_of(fault))
 
 
 def on_each_backend(tmp_path_factory, *args, backends=BACKENDS):

@@ -22,6 +22,7 @@ from hva.agent.occupancy import read_occupancy
 from hva.drivers.call_hooks import CALL_HOOKS, CrashRecord, in_flight
 from hva.drivers.gpu.libraries import unmask_stand_in
 from hva.drivers.library import mapped_libraries
+from hva.inject.injector import Injector
 from hva.kit.check import REGISTRY
 from hva.kit.execute import execute
 from hva.kit.experiments import EXPERIMENT_BODIES
@@ -30,7 +31,6 @@ from hva.kit.host.questions import QUESTIONS
 from hva.kit.needs import NEEDS
 from hva.kit.outcomes import PartnerLost
 from hva.kit.trial import Trial
-from hva.kit.watch import Watcher
 from hva.machine.nodes import in_container
 from hva.machine.snapshot import open_once
 from hva.machine.topology import host_name, read_topology
@@ -135,11 +135,13 @@ class _Worker:
         link = self._link(job, task.role)
         trial = Trial(task.id, self._settings, self._facts, job.slot, link, busy=task.busy, spawner=self._spawner)
         trial.limit_s = job.timeout_s
-        if task.aim:
-            watcher = Watcher(task.aim, self._facts.runtime if "gpu" in check.spec.parts else None)
-            result = execute(check.body, trial, watcher=watcher)
-            return JobResult(job.number, result, msgpack.encode(replace(watcher.trace(), leaks=watcher.leaks())))
-        result = execute(check.body, trial, None if task.fault is None else check.faults[task.fault])
+        if task.injection:
+            injector = Injector(
+                task.injection, check.faults, self._facts.runtime if "gpu" in check.spec.parts else None
+            )
+            result = execute(check.body, trial, injector)
+            return JobResult(job.number, result, msgpack.encode(injector.trace(with_leaks=True)))
+        result = execute(check.body, trial)
         return JobResult(job.number, replace(result, libraries=mapped_libraries()) if result.metrics else result)
 
     def _link(self, job: Job, role: int | None) -> "_Link | None":

@@ -1,4 +1,4 @@
-"""The state that sits between every check and every driver table: the call in flight, and the armed fault.
+"""The state that sits between every check and every driver table: the call in flight, and the fault injector.
 
 A worker runs one check at a time, so there is one of each per process.
 """
@@ -8,7 +8,10 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from hva.drivers.table import Call, Entry
 
 _NAME_SIZE = 128
 _LENGTH_SIZE = 2
@@ -18,7 +21,7 @@ RECORD_SIZE = 16384
 class CrashRecord:
     """Holds the name of the call in flight, in memory that a supervisor can read after a hang or a crash.
 
-    It also holds a first_failure: a failure that the check has met, in case it doesn't live to report it.
+    It also holds the check's first failure, in case the check doesn't live to report it.
     """
 
     def __init__(self, descriptor: int = -1) -> None:
@@ -26,7 +29,7 @@ class CrashRecord:
         self._by_thread: dict[int, bytes] = {}
 
     def write(self, name: bytes) -> None:
-        """An empty name ends this thread's call, and brings back that of another which is still in one."""
+        """Names this thread's call. An empty name ends it, and brings back another thread's that is still running."""
         if name:
             self._by_thread[threading.get_ident()] = name
         else:
@@ -57,17 +60,16 @@ class CrashRecord:
         return self._memory.closed
 
 
-@dataclass
-class Armed:
-    """A fault that waits for calls of one operation."""
+class Interceptor(Protocol):
+    """The fault injector, as the tables and their effects see it."""
 
-    op: str
-    # Stands in for the call: it gets a `table.Call` and returns what the driver would have.
-    effect: Callable[[Any], Any]
-    # Which of those calls to hit, counted from 1; None hits them all.
-    nth: int | None = None
-    seen: int = 0
-    fired: int = 0
+    # How often its fault has taken effect.
+    fired: int
+
+    def intercepts(self, entry: "Entry") -> bool: ...
+
+    def intercept(self, call: "Call") -> Any:
+        """Stands in for the call, and returns what the driver would have."""
 
 
 class _Sparing(threading.local):
@@ -84,9 +86,7 @@ class _Timing(threading.local):
 @dataclass
 class _CallHooks:
     crash_record: CrashRecord = field(default_factory=CrashRecord)
-    armed: Armed | None = None
-    # The `kit.watch.Watcher` of a walk or a sweep. It stands in for every call, as a fault's effect does.
-    watcher: Any = None
+    injector: Interceptor | None = None
     # The symbols called since the check began.
     calls: set[str] = field(default_factory=set)
     sparing: _Sparing = field(default_factory=_Sparing)
@@ -98,7 +98,7 @@ CALL_HOOKS = _CallHooks()
 
 @contextmanager
 def spared() -> Iterator[None]:
-    """No fault touches the calls made inside: set-up, the oracle's own reads, and a fault's own work."""
+    """Keeps declared faults off the calls inside: set-up, the oracle's own reads, and a fault's own work."""
     CALL_HOOKS.sparing.depth += 1
     try:
         yield

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from hva.drivers.call_hooks import CALL_HOOKS, Armed, spared
+from hva.drivers.call_hooks import CALL_HOOKS
 from hva.drivers.errors import DriverError
 
 
@@ -42,6 +42,11 @@ class Entry:
     symbol: str
     args: Sequence[Any]
     returns: Convention = STATUS
+
+    @property
+    def family(self) -> str:
+        """Returns the operation without its suffix."""
+        return self.op.partition(".")[0]
 
     @property
     def prototype(self) -> Any:
@@ -113,12 +118,12 @@ class Table:
         return self._invoke(self.entries[op], args, at)[1]
 
     def pointer(self, op: str, at: int) -> Any:
-        """The function at `at`, for a C loop to call. A fault that is armed for it stays in between.
+        """The function at `at`, for a C loop to call. An injected fault stays in between.
 
         The caller keeps it for as long as the loop runs.
         """
         entry = self.entries[op]
-        if CALL_HOOKS.watcher or (CALL_HOOKS.armed and _is_aimed_at(CALL_HOOKS.armed, entry)):
+        if CALL_HOOKS.injector and CALL_HOOKS.injector.intercepts(entry):
             return entry.prototype(lambda *args: self._invoke(entry, args, at)[0])
         return entry.prototype(at)
 
@@ -147,33 +152,17 @@ class Table:
             raise TypeError(f"{entry.symbol} takes {len(entry.args)} arguments, not {len(args)}")
         if CALL_HOOKS.timing.stopwatch and not CALL_HOOKS.sparing.depth:
             function = partial(CALL_HOOKS.timing.stopwatch, self, entry, function)
-        armed = CALL_HOOKS.armed
+        injector = CALL_HOOKS.injector
         CALL_HOOKS.calls.add(entry.symbol)
         CALL_HOOKS.crash_record.write(entry.symbol.encode())
         try:
-            if armed and _is_aimed_at(armed, entry):
-                result = _inject(armed, Call(self, entry, function, list(args)))
-            elif CALL_HOOKS.watcher:
-                result = CALL_HOOKS.watcher(Call(self, entry, function, list(args)))
+            if injector and injector.intercepts(entry):
+                result = injector.intercept(Call(self, entry, function, list(args)))
             else:
                 result = function(*args)
             return result, entry.returns.code(result, args)
         finally:
             CALL_HOOKS.crash_record.write(b"")
-
-
-def _is_aimed_at(armed: Armed, entry: Entry) -> bool:
-    return armed.op in (entry.op, entry.op.partition(".")[0]) and not CALL_HOOKS.sparing.depth
-
-
-def _inject(armed: Armed, call: Call) -> Any:
-    armed.seen += 1
-    if armed.nth not in (None, armed.seen):
-        return call.proceed()
-    with spared():
-        result = armed.effect(call)
-    armed.fired += not call.declined
-    return result
 
 
 def _show(argument: Any) -> str:

@@ -17,21 +17,20 @@ from hva.drivers.call_hooks import CALL_HOOKS, RECORD_SIZE, CrashRecord, in_flig
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.libraries import unmask_stand_in
 from hva.drivers.memfd import memory_file
+from hva.inject.injector import Injector, active_injector
 from hva.kit.binding import bind
 from hva.kit.check import REGISTRY
 from hva.kit.execute import execute
 from hva.kit.faults import Fault
 from hva.kit.outcomes import ORACLES, Mismatch, NotCovered, PartnerLost, Skip, after_first_failure
 from hva.kit.trial import Fixture, Trial
-from hva.kit.watch import Watcher
 from hva.model.facts import HostFacts, RankSlot
+from hva.model.injection import Injection, Trace
 from hva.model.result import Result
 from hva.model.settings import Settings
-from hva.model.trace import Aim, Trace
 
 T = TypeVar("T")
 
-_IN_CHILD = "child:"
 _LENGTH = struct.Struct("Q")
 _MOST_DESCRIPTORS = 64
 # How often a waiting check copies its child's call in flight to where a timeout will be read from.
@@ -40,7 +39,7 @@ _LOOK_MS = 50
 
 def in_child(fault: Fault) -> Fault:
     """The same fault, in each of the check's children instead of its own process."""
-    return replace(fault, op=_IN_CHILD + fault.op)
+    return replace(fault, in_child=True)
 
 
 class ChildLost(Exception):
@@ -55,24 +54,24 @@ class _Start(Struct):
     settings: Settings
     facts: HostFacts
     slot: RankSlot
-    # Among the check's faults.
-    fault: int | None
     environment: dict[str, str]
-    aim: Aim | None
+    injection: Injection | None
 
 
 class _Message(Struct):
     value: Raw
-    # How often the sender's fault has taken effect so far.
-    fired: int
     # Set in a child's last message.
     result: Result | None = None
-    # What the sender's watcher has seen so far.
+    # From a child that has an injector: how often its fault has taken effect so far, and its trace.
+    fired: int = 0
     trace: Trace | None = None
 
 
 class _End:
     """One end of the socket between a check and a child. Values that cross are whatever msgspec can encode."""
+
+    # Set at a child's end, which reports on it with each message.
+    injector: Injector | None = None
 
     def __init__(self, trial: Trial | None, connection: socket.socket) -> None:
         self._owner, self._socket = trial, connection
@@ -80,9 +79,10 @@ class _End:
         self.descriptors: list[int] = []
 
     def _write(self, value: object, descriptors: Sequence[int] = (), result: Result | None = None) -> None:
-        fired = result.faults_fired if result else CALL_HOOKS.armed.fired if CALL_HOOKS.armed else 0
-        trace = CALL_HOOKS.watcher.trace() if CALL_HOOKS.watcher and not isinstance(self, Process) else None
-        body = msgpack.encode(_Message(Raw(msgpack.encode(value)), fired, result, trace))
+        message = _Message(Raw(msgpack.encode(value)), result)
+        if self.injector:
+            message.fired, message.trace = self.injector.fired, self.injector.trace()
+        body = msgpack.encode(message)
         with suppress(ConnectionError):  # Reading is what tells that the other end has gone.
             socket.send_fds(self._socket, [_LENGTH.pack(len(body))], descriptors)
             self._socket.sendall(body)
@@ -156,10 +156,8 @@ class Process(_End):
             how, call = self._kill(), self._crash_record.read()
             death = Result("fail", f"{self.name} {how}" + (f" in {call}" if call else ""))
             raise _as_error(death := after_first_failure(self._crash_record, death), death.reason)
-        if CALL_HOOKS.watcher and message.trace:
-            CALL_HOOKS.watcher.hear(message.trace)
-        if CALL_HOOKS.armed:
-            CALL_HOOKS.armed.fired += message.fired - self._fired
+        if message.trace and (injector := active_injector()):
+            injector.add_child(message.fired - self._fired, message.trace)
         self._fired = message.fired
         if message.result:
             self._ended = True
@@ -224,14 +222,10 @@ class Child(Fixture):
             slot = msgspec.structs.replace(slot, placement=msgspec.structs.replace(slot.placement, gpu=gpu))
             name += f" on GPU {gpu}"
         code = function.__module__, function.__name__, given
-        extras = self._fault(), dict(environment or {}), CALL_HOOKS.watcher.for_child() if CALL_HOOKS.watcher else None
+        injector = active_injector()
+        extras = dict(environment or {}), injector.for_children if injector else None
         start = _Start(*code, trial.check_id, trial.settings, trial.facts, slot, *extras)
         return Process(trial, name, start)
-
-    def _fault(self) -> int | None:
-        if not CALL_HOOKS.armed or not CALL_HOOKS.armed.op.startswith(_IN_CHILD):
-            return None
-        return [fault.effect for fault in REGISTRY[self.trial.check_id].faults].index(CALL_HOOKS.armed.effect)
 
 
 class Parent(_End, Fixture):
@@ -245,6 +239,7 @@ class Parent(_End, Fixture):
             raise RuntimeError("only a child has a parent")
         Fixture.__init__(self, trial)
         _End.__init__(self, trial, self.connection)
+        self.injector = active_injector()
 
     def receive(self, kind: type[T]) -> T:
         if message := self._read():
@@ -266,13 +261,11 @@ def serve(connection: int, crash_record: int) -> None:
     start = msgpack.decode(message.value, type=_Start)
     unmask_stand_in(start.facts.runtime.no_gpu)
     os.environ.update(start.environment)
-    fault = None if start.fault is None else REGISTRY[start.check_id].faults[start.fault]
+    if start.injection:
+        check.injector = Injector(start.injection, REGISTRY[start.check_id].faults, in_child=True)
 
     def body(trial: Trial) -> object:
         return bind(getattr(importlib.import_module(start.module), start.function), start.given)(trial)
 
     trial = Trial(start.check_id, start.settings, start.facts, start.slot)
-    watcher = Watcher(start.aim) if start.aim else None
-    result = execute(body, trial, fault and replace(fault, op=fault.op.removeprefix(_IN_CHILD)), watcher)
-    CALL_HOOKS.watcher = watcher
-    check._write(None, result=result)
+    check._write(None, result=execute(body, trial, check.injector))

@@ -7,15 +7,14 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from hva.drivers.call_hooks import CALL_HOOKS, Armed
+from hva.drivers.call_hooks import CALL_HOOKS
 from hva.drivers.errors import DriverError
+from hva.inject.injector import Injector
 from hva.kit import patterns
 from hva.kit.binding import BoundFunction
-from hva.kit.faults import Fault
 from hva.kit.outcomes import ORACLES, fit, remember
 from hva.kit.strays import Strays
 from hva.kit.trial import Trial
-from hva.kit.watch import Watcher
 from hva.model.result import Result
 
 _STRAY = "in a thread or callback: "
@@ -23,16 +22,13 @@ _STRAY = "in a thread or callback: "
 _WAITING_SHARE = 0.9
 
 
-def execute(
-    body: Callable[[Trial], object], trial: Trial, fault: Fault | None = None, watcher: Watcher | None = None
-) -> Result:
+def execute(body: Callable[[Trial], object], trial: Trial, injector: Injector | None = None) -> Result:
     """Runs the body and then frees what it made. The first failure is the result."""
     started = time.perf_counter()
     patterns.reseed(trial.settings.seed, trial.check_id)
     CALL_HOOKS.calls = set()
     ORACLES.clear()
-    CALL_HOOKS.armed = armed = Armed(fault.op, fault.effect, fault.nth) if fault else None
-    CALL_HOOKS.watcher, CALL_HOOKS.crash_record.first_failure = watcher, b""
+    CALL_HOOKS.injector, CALL_HOOKS.crash_record.first_failure = injector, b""
     function = body.function if isinstance(body, BoundFunction) else body
     strays = Strays(function, time.monotonic() + _WAITING_SHARE * trial.limit_s)
 
@@ -46,7 +42,7 @@ def execute(
         endings.append(_ending_of(strays.wait))
     endings += [_reported(error, _STRAY) for error in list(strays.errors)]
     endings.append(_failure_by_findings(trial))
-    CALL_HOOKS.armed, CALL_HOOKS.watcher, CALL_HOOKS.crash_record.first_failure = None, None, b""
+    CALL_HOOKS.injector, CALL_HOOKS.crash_record.first_failure = None, b""
 
     failures = [ending for ending in endings if ending and ending.outcome == "fail"]
     result = next(filter(None, (*failures, *endings)), None) or Result("pass", "; ".join(trial.notes))
@@ -61,7 +57,7 @@ def execute(
         ports=tuple(trial.ports),
         metrics=tuple(trial.metrics) if result.outcome == "pass" else (),
         withheld=tuple(dict.fromkeys(trial.withheld)) if result.outcome == "pass" else (),
-        faults_fired=armed.fired if armed else 0,
+        faults_fired=injector.fired if injector else 0,
     )
 
 

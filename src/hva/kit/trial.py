@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, cast
 
 from hva.drivers.call_hooks import CALL_HOOKS, spared
+from hva.inject.injector import active_injector
 from hva.kit.outcomes import remember
 from hva.model.facts import HostFacts, RankSlot
 from hva.model.metric import Metric
@@ -27,7 +28,7 @@ def warm(key: Hashable, make: Callable[[], T]) -> T:
     if key not in _warm:
         earlier, CALL_HOOKS.calls = CALL_HOOKS.calls, set()
         try:
-            with spared(), CALL_HOOKS.watcher.lasting() if CALL_HOOKS.watcher else nullcontext():
+            with spared(), injector.lasting() if (injector := active_injector()) else nullcontext():
                 _warm[key] = make(), CALL_HOOKS.calls
         finally:
             CALL_HOOKS.calls = earlier

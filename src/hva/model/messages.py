@@ -5,10 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 from hva.model.facts import CpuPlatform, HostFacts, RankSlot
+from hva.model.injection import Injection
 from hva.model.result import Result
 from hva.model.settings import Backend, Settings
 from hva.model.sharing import Devices
-from hva.model.trace import Aim
 
 # A worker's end of its channel. It is far from the low numbers that a careless check or driver may write to.
 RESULT_DESCRIPTOR = 60
@@ -68,14 +68,12 @@ class Claim(Struct, tag=True):
 
 class RunCheck(Struct, tag=True, omit_defaults=True):
     id: str
-    # Which of the check's declared faults to inject.
-    fault: int | None = None
+    # With one, the answer is a Trace.
+    injection: Injection | None = None
     # This rank's side of a pair.
     role: int | None = None
     # What keeps a GPU that it works on busy.
     busy: str = ""
-    # For the walk and the sweep. The answer is then a Trace.
-    aim: Aim | None = None
 
 
 class RunExperiment(Struct, tag=True):

@@ -8,10 +8,10 @@ from msgspec import msgpack
 from hva.gate.selection import time_limit
 from hva.launch.session import Session
 from hva.model.facts import RankSlot
+from hva.model.injection import FaultKind, Injection, Site, Trace
 from hva.model.messages import Job, RunCheck, WorkerUse
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
-from hva.model.trace import Aim, Blow, Site, Trace
 from hva.runner.steps import shares_gpus
 
 
@@ -43,27 +43,29 @@ class Range:
 
     def clean(self) -> list[Ending]:
         """A run with no blow. If it fails, its workers are replaced."""
-        return self._run([Aim()] * len(self._roles), "reuse", self.limit_s)
+        return self._run([Injection()] * len(self._roles), "reuse", self.limit_s)
 
     def targets(self, clean: Sequence[Ending]) -> list[Target]:
         return [Target(site, role) for role, each in zip(self._roles, clean, strict=True) for site in each.trace.sites]
 
-    def strike(self, blow: Blow, target: Target, limit_s: float | None = None, *, keep: bool = True) -> list[Ending]:
+    def strike(
+        self, blow: FaultKind, target: Target, limit_s: float | None = None, *, keep: bool = True
+    ) -> list[Ending]:
         """The struck rank's ending comes first. With `keep`, only a crash or a timeout costs a new worker."""
         # The other rank is only watched for leaks.
-        aims = [Aim(blow, target.site if role == target.role else None) for role in self._roles]
+        aims = [Injection(kind=blow, site=target.site if role == target.role else None) for role in self._roles]
         endings = self._run(aims, "reuse_after_failure" if keep else "discard_after", limit_s or self.limit_s)
         return endings[::-1] if target.role else endings
 
     def renew(self) -> None:
         """Replaces the workers, and lets the new ones load all that the check uses."""
-        self._run([Aim()] * len(self._roles), "discard_after", self.limit_s)
+        self._run([Injection()] * len(self._roles), "discard_after", self.limit_s)
         self.clean()
 
-    def _run(self, aims: Sequence[Aim], use: WorkerUse, limit_s: float) -> list[Ending]:
+    def _run(self, aims: Sequence[Injection], use: WorkerUse, limit_s: float) -> list[Ending]:
         spec, use = self.spec, "new" if self.spec.fresh_process else use
         jobs = [
-            Job(slot, RunCheck(spec.id, role=role, aim=aim), limit_s, use, shares_gpus=shares_gpus(spec, use))
+            Job(slot, RunCheck(spec.id, role=role, injection=aim), limit_s, use, shares_gpus=shares_gpus(spec, use))
             for slot, role, aim in zip(self._slots, self._roles, aims, strict=True)
         ]
         return [

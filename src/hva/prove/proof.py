@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from hva.kit.faults import STALLED
+from hva.inject.effects import STALLED
 from hva.model.result import Finding, Result
 from hva.model.spec import CheckSpec, FaultSpec
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hva.model.trace import Blow
+from hva.model.injection import FaultKind
 from hva.prove.aimed import Ending, Range, Target
 
 # The share of the data faults that a selection of checks must catch.
@@ -14,7 +14,7 @@ LEAST_SHARE = 0.95
 # They also match the symbols that a check gives to `call`.
 _MOVES = re.compile("memcpy|memset|launch|graph_add_kernel|write_?value|stream_batch|post_send", re.IGNORECASE)
 _WAITS = re.compile("wait|synchronize", re.IGNORECASE)
-_DATA_BLOWS: tuple[Blow, ...] = ("drop", "corrupt", "shift")
+_DATA_BLOWS: tuple[FaultKind, ...] = ("drop", "corrupt", "shift")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def _shots(check: Range, targets: Sequence[Target], keep: bool) -> Iterator[Shot
 
 
 def _judged(what: str, kind: Literal["data", "wait"], endings: Sequence[Ending]) -> Shot:
-    fate = endings[0].trace.fate
+    fate = "struck" if endings[0].result.faults_fired else "declined" if endings[0].trace.declined else "unreached"
     failures = [each.result for each in endings if each.result.outcome == "fail"]
     if fate == "declined":
         return Shot(what, kind, "void")

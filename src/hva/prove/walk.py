@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hva.kit.faults import STALLED
-from hva.model.trace import Blow
+from hva.inject.effects import STALLED
+from hva.model.injection import FaultKind
 from hva.prove.aimed import Ending, Range, Target
 
 _LOSSES = 3
@@ -37,10 +37,10 @@ def walk(check: Range, clean: Sequence[Ending]) -> list[Step]:
     return steps
 
 
-def _step(check: Range, blow: Blow, target: Target) -> Step:
+def _step(check: Range, blow: FaultKind, target: Target) -> Step:
     what, endings = f"{blow} {target}", check.strike(blow, target)
     first = endings[0]
-    if first.result.outcome == "fail" and first.trace.fate != "struck" and not first.result.synth:
+    if first.result.outcome == "fail" and not first.result.faults_fired and not first.result.synth:
         # An earlier blow has spoilt the worker, and would hide every later site.
         check.renew()
         endings = check.strike(blow, target)
@@ -51,7 +51,7 @@ def _step(check: Range, blow: Blow, target: Target) -> Step:
     if leaks := _leaks(check, endings):
         check.renew()
         return Step(what, "flawed", leaks)
-    if trace.fate != "struck":
+    if not result.faults_fired:
         return Step(what, "unreached", result.reason if result.outcome == "fail" else "")
     # Once the device is lost, another thread may be the first to say so.
     named = target.site.symbol in result.reason or (blow == "lose" and result.failed_by == "call")

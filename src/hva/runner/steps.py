@@ -12,6 +12,7 @@ from hva.launch.session import Session
 from hva.measure.blame import to_measure_again, with_second_opinion
 from hva.measure.repeats import pooled
 from hva.model.facts import RankSlot
+from hva.model.injection import Injection
 from hva.model.messages import Job, RunCheck, WorkerUse
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
@@ -115,10 +116,12 @@ def _run(
     limit_s: float,
     fault: int | None = None,
 ) -> dict[RankSlot, Result]:
-    busy = busy_slots(spec, slots)
+    busy, injection = busy_slots(spec, slots), None if fault is None else Injection(declared=fault)
     results = {slot: Result("na", why, slot.rank) for slot, why in busy.items() if spec.disruptive}
     jobs = [
-        Job(slot, RunCheck(spec.id, fault, index % 2 if spec.ranks == 2 else None, busy.get(slot, "")), limit_s, use)
+        Job(
+            slot, RunCheck(spec.id, injection, index % 2 if spec.ranks == 2 else None, busy.get(slot, "")), limit_s, use
+        )
         for index, slot in enumerate(slots)
         if slot not in results
     ]

@@ -20,11 +20,11 @@ from hva.agent import worker
 execute, invoke = worker.execute, Table._invoke
 """
 HUNG_GPU = """
-def on_gpu_2(body, trial, fault=None):
+def on_gpu_2(body, trial):
     def hang(table, entry, *rest):
         return threading.Event().wait() if entry.op.startswith("memcpy") else invoke(table, entry, *rest)
     Table._invoke = hang if trial.slot.placement.gpu == 2 else invoke
-    return execute(body, trial, fault)
+    return execute(body, trial)
 worker.execute = on_gpu_2
 
 def copies(gpu: Gpu):
@@ -35,7 +35,9 @@ for number in range(29):
 check("no_gpu", category="site/c")(lambda: None)
 """
 VARIOUS = """
-worker.execute = lambda body, trial, fault=None: execute(body, trial, flip_bit("memcpy_peer_async"))
+from hva.inject.injector import Injection, Injector
+flipping = Injection(declared=0), [flip_bit("memcpy_peer_async")]
+worker.execute = lambda body, trial: execute(body, trial, Injector(*flipping))
 
 @check(category="site/a", needs=[peer_pairs], scope="host")
 def peers(gpu: Gpu):

@@ -4,10 +4,10 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from hva.drivers.call_hooks import CALL_HOOKS
 from hva.drivers.gpu.backend import NULL_STREAM
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.table import Call
+from hva.inject.injector import injects_declared_fault
 from hva.kit.check import check
 from hva.kit.faults import Fault, drop, fail, flip_bit, lie
 from hva.kit.gpu import Buffer, Gpu
@@ -261,9 +261,8 @@ def mapping_does_not_wait_for_a_running_kernel(gpu: Gpu) -> None:
     vmm, size = Vmm(gpu), gpu.size(4 * KiB)
     total, flag, spinner = vmm.rounded(size), gpu.pinned(8, ZEROS), Spinner(gpu, on_null_stream=True)
     address, source, seen = vmm.reserve(total), gpu.alloc(size, Pattern(2)), gpu.alloc(size)
-    patience = (
-        _MAP_PATIENCE_UNDER_FAULT_S if CALL_HOOKS.armed else _MAP_PATIENCE_S * gpu.trial.settings.config.timeout_scale
-    )
+    faulty = injects_declared_fault("vmm_map", "launch")
+    patience = _MAP_PATIENCE_UNDER_FAULT_S if faulty else _MAP_PATIENCE_S * gpu.trial.settings.config.timeout_scale
 
     def map_memory() -> None:
         vmm.map(address, total, vmm.create(total))

@@ -81,7 +81,7 @@ def flip_bit(call: Call) -> Any:
     result = call.proceed()
     submission.backend.stream_wait(submission.stream or NULL_STREAM)
     # Each firing takes another bit, or two hits on the way of one byte would heal it.
-    _flip(submission, address, 1 << (CALL_HOOKS.armed.fired if CALL_HOOKS.armed else 0) % 8)
+    _flip(submission, address, 1 << (CALL_HOOKS.injector.fired if CALL_HOOKS.injector else 0) % 8)
     return result
 
 

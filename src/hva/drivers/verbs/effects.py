@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from hva.drivers.call_hooks import CALL_HOOKS, Armed
+from hva.drivers.call_hooks import CALL_HOOKS, Interceptor
 from hva.drivers.table import Call, Effect
 from hva.drivers.verbs.constants import Event, Opcode, Status, WcFlag
 from hva.drivers.verbs.structs import CmEventRecord, Mr, SendWr, Wc
@@ -78,12 +78,12 @@ class _Reorder:
     """Holds back the first request of a chain until the next chain is posted to the same queue pair."""
 
     def __init__(self) -> None:
-        self._armed: Armed | None = None
+        self._injector: Interceptor | None = None
         self._held: dict[int, SendWr] = {}
 
     def __call__(self, call: Call) -> Any:
-        if self._armed is not CALL_HOOKS.armed:
-            self._armed, self._held = CALL_HOOKS.armed, {}
+        if self._injector is not CALL_HOOKS.injector:
+            self._injector, self._held = CALL_HOOKS.injector, {}
         qp, chain, bad = call.args
         if held := self._held.pop(qp, None):
             call.function(qp, held, bad)

@@ -8,8 +8,9 @@ import ctypes
 import time
 from collections.abc import Callable, Sequence
 
-from hva.drivers.call_hooks import CALL_HOOKS, in_flight, spared
+from hva.drivers.call_hooks import in_flight, spared
 from hva.drivers.gpu.hipcuda.context import Context
+from hva.inject.injector import active_injector, injects_declared_fault
 from hva.kit.gpu.buffers import Buffer
 from hva.kit.gpu.capabilities import advertises
 from hva.kit.gpu.fixture import Gpu
@@ -82,11 +83,9 @@ def expect_soon(gpu: Gpu, happened: Callable[[], object], otherwise: str) -> Non
 
 def expect_held(stream: Stream, otherwise: str) -> None:
     """Looks for a moment. A healthy device passes whatever its length; a wait that doesn't hold needs it to show."""
-    deadline = time.monotonic() + (
-        _PATIENCE_S
-        if CALL_HOOKS.armed and CALL_HOOKS.armed.op == "stream_wait_value" and CALL_HOOKS.armed.fired
-        else _MOMENT_S
-    )
+    injector = active_injector()
+    spoilt = injector and injector.fired and injects_declared_fault("stream_wait_value")
+    deadline = time.monotonic() + (_PATIENCE_S if spoilt else _MOMENT_S)
     while time.monotonic() < deadline:
         if stream.done():
             raise Mismatch(otherwise)

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hva.drivers.call_hooks import CALL_HOOKS, spared
+from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import Backend, Launch, Limits, Memset
+from hva.inject.injector import active_injector, injects_declared_fault
 from hva.kit.gpu.buffers import Buffer, copy_between
 from hva.kit.gpu.kernels import Kernel
 from hva.kit.outcomes import Mismatch
@@ -40,14 +41,14 @@ class Pause:
     """Holds a stream for a moment. A healthy device passes whatever its length; a missing wait needs it to show."""
 
     def __init__(self, limit_s: float = _PAUSE_S) -> None:
-        self._limit = _PAUSE_UNDER_FAULT_S if CALL_HOOKS.armed and CALL_HOOKS.armed.op in _WAITS else limit_s
+        self._limit = _PAUSE_UNDER_FAULT_S if injects_declared_fault(*_WAITS) else limit_s
         self._cut = threading.Event()
         # How long it lasted; None until it is over.
         self.seconds: float | None = None
 
     def __call__(self) -> None:
         started = time.perf_counter()
-        if not self._cut.wait(self._limit) and CALL_HOOKS.watcher and CALL_HOOKS.watcher.dropped_wait:
+        if not self._cut.wait(self._limit) and (injector := active_injector()) and injector.dropped_wait:
             self._cut.wait(_PAUSE_IN_A_SWEEP_S)
         self.seconds = time.perf_counter() - started
 

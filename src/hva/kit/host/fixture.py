@@ -9,7 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from hva.diagnose.table import finding
-from hva.drivers.call_hooks import CALL_HOOKS, falls_back
+from hva.drivers.call_hooks import falls_back
+from hva.inject.injector import active_injector
 from hva.kit.outcomes import NotCovered
 from hva.kit.trial import Fixture, Trial
 from hva.machine import pci
@@ -85,13 +86,11 @@ class Machine(Fixture):
         self.facts: HostFacts = trial.facts
         self.config = trial.settings.config
         self._answers: dict[Question[Any], object] = {}
-        if (
-            CALL_HOOKS.armed
-            and isinstance(CALL_HOOKS.armed.effect, Spoiler)
-            and (damage := CALL_HOOKS.armed.effect(self))
-        ):
+        injector = active_injector()
+        effect = injector.fault.effect if injector and injector.fault else None
+        if injector and isinstance(effect, Spoiler) and (damage := effect(self)):
             self._suffer(damage)
-            CALL_HOOKS.armed.fired += 1
+            injector.fired += 1
 
     @cached_property
     def devices(self) -> list[Device]:

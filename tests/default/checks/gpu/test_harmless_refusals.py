@@ -11,7 +11,7 @@ from hva.kit.trial import Trial
 from hva.model.facts import Placement, RankSlot
 from hva.model.settings import Settings
 from hva.model.topology import RdmaNic, Topology
-from support.gpu import facts_of
+from support.gpu import facts_of, injector_of
 
 NUMA = "each_gpus_numa_node_gives_virtual_memory"
 MAPPINGS = "Vmm_GpuDirectRDMACapable_MultiMap"
@@ -43,7 +43,7 @@ def result_of(name, backend="sim-cuda", nics=(), fault=None):
     load_builtin()
     facts = replace(facts_of(backend), topology=Topology(nics=nics))
     slot = RankSlot(rank=0, host="here", worker_index=0, placement=Placement(gpu=0))
-    return execute(REGISTRY[name].body, Trial(name, Settings(max_bytes=1 << 14), facts, slot), fault)
+    return execute(REGISTRY[name].body, Trial(name, Settings(max_bytes=1 << 14), facts, slot), injector_of(fault))
 
 
 def test_a_sandbox_without_a_nic_passes_and_says_what_it_refused(monkeypatch):
