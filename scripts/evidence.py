@@ -16,7 +16,7 @@ import msgspec
 from hva.agent.catalogue import load_builtin
 from hva.drivers.gpu.tables import Function, declarations
 from hva.files.saved import read_report
-from hva.gaps.records import FOLDER, Evidence, Passed, Record, shipped_records
+from hva.gaps.coverage import FOLDER, Evidence, Passed, Record, shipped_records
 from hva.gate.selection import api_of
 from hva.kit.check import REGISTRY, Check
 from hva.model.report import Report

@@ -14,7 +14,7 @@ import atheris
 
 with atheris.instrument_imports(include=["hva", "ClusterShell", "tarfile"], exclude=["hva.checks.gpu"]):
     from hva.agent import catalogue
-    from hva.drivers import kmsg
+    from hva.drivers import linux
     from hva.files.config import load_config
     from hva.files.hosts import parse_hosts
     from hva.fleet.groups import read_groups
@@ -104,7 +104,7 @@ def kernel_log(data):
     try:
         for record in filter(None, data.split(b"\0")[:8]):
             os.write(sink, record[:4096])
-        log = device_lines(list(kmsg.records_in(source)))
+        log = device_lines(list(linux.records_in(source)))
     finally:
         os.close(source)
         os.close(sink)

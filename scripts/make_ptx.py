@@ -6,8 +6,8 @@ A driver refuses PTX that is newer than itself, so this takes the oldest NVRTC t
 import sys
 from pathlib import Path
 
-from hva.drivers.gpu.kernels.rtc import Compiler
-from hva.drivers.gpu.kernels.sources import FOLDER, source, stamp, units
+from hva.drivers.gpu.kernels import FOLDER, source, stamp, units
+from hva.drivers.gpu.kernels.hiprtc import Compiler
 from hva.drivers.library import Library
 
 NVRTC = Library(["libnvrtc.so.12"], "HVA_NVRTC_LIBRARY")

@@ -20,7 +20,7 @@ from pathlib import Path
 import msgspec
 
 from hva.drivers.gpu.kernels import hiprtc, source, units
-from hva.drivers.gpu.kernels.rtc import Compiler
+from hva.drivers.gpu.kernels.hiprtc import Compiler
 from hva.drivers.library import Library
 
 HERE = Path(__file__).resolve().parent

@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
 
-from hva.drivers.memfd import memory_file
+from hva.drivers.linux import memory_file
 from hva.drivers.verbs.constants import MLX5DV_REG_DMABUF_ACCESS_DATA_DIRECT
 from hva.drivers.verbs.tables import MLX5, VERBS
 from hva.kit.check import check

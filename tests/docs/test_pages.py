@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from hva.gaps.records import shipped_records
+from hva.gaps.coverage import shipped_records
 from support.cli import ROOT
 from support.manual import PAGES, anchors_of, links_of, name_of
 

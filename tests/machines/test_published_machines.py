@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from hva.machine import pci
-from hva.machine.distance import route
 from hva.machine.kfd import gpu_nodes
+from hva.machine.pci import route
 from hva.machine.snapshot import open_sysroot
 from hva.machine.topology import read_topology
 from hva.model.settings import Settings

@@ -15,7 +15,7 @@ _SITE = f"""
     from hva import Gpu, check
     from hva.drivers.call_hooks import in_flight
     from hva.kit.gpu import fixture
-    from hva.model.sharing import GpuLoad
+    from hva.model.occupancy import GpuLoad
     from hva.agent import occupancy
 
     HERE, connect = Path(FOLDER), fixture.connect

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hva.agent import catalogue
-from hva.drivers.addresses import Addresses, InterfaceAddress
+from hva.drivers.linux import Addresses, InterfaceAddress
 from hva.drivers.nvml import Nvml, NvmlGpu
 from hva.kit.check import REGISTRY
 from hva.kit.execute import execute

@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from hva.drivers.gpu.kernels import signatures, units
-from hva.drivers.gpu.kernels.sources import with_headers
+from hva.drivers.gpu.kernels import signatures, units, with_headers
 from support.cli import ROOT
 
 SCRIPT = ROOT / "scripts/kernel_resources"

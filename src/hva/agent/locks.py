@@ -15,10 +15,10 @@ from contextlib import ExitStack, contextmanager, suppress
 import msgspec
 from msgspec.structs import replace
 
-from hva.machine.occupancy import user_name
+from hva.machine.system import user_name
 from hva.model.messages import Claim, JobResult
+from hva.model.occupancy import Devices, Grant, Holder
 from hva.model.result import Result
-from hva.model.sharing import Devices, Grant, Holder
 from hva.model.units import KiB, format_duration
 
 _RECORD = ".holder"

@@ -16,7 +16,7 @@ from hva.agent.loop import Loop
 from hva.agent.processes import DEATH_WAIT_S, describe_exit
 from hva.agent.worker import AWAITING_PARTNER, partner_ended
 from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
-from hva.drivers.memfd import memory_file
+from hva.drivers.linux import memory_file
 from hva.kit.outcomes import after_first_failure
 from hva.model.messages import FromWorker, HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage
 from hva.model.result import STARTING, Result

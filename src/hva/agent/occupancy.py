@@ -6,10 +6,11 @@ from collections.abc import Collection
 from hva.drivers.nvml import read_nvml_loads
 from hva.gate.sharing import describe_load, is_busy
 from hva.machine.files import Root
-from hva.machine.occupancy import amd_load, process_name
+from hva.machine.kfd import amd_load
+from hva.machine.system import process_name
 from hva.model.facts import HostFacts
+from hva.model.occupancy import GpuLoad, Occupancy
 from hva.model.settings import Config
-from hva.model.sharing import GpuLoad, Occupancy
 from hva.placement.scope import devices_of
 
 _LOOK_EVERY_S = 0.25

@@ -31,8 +31,8 @@ from hva.kit.host.questions import QUESTIONS
 from hva.kit.needs import NEEDS
 from hva.kit.outcomes import PartnerLost
 from hva.kit.trial import Trial
-from hva.machine.nodes import in_container
 from hva.machine.snapshot import open_once
+from hva.machine.system import in_container
 from hva.machine.topology import host_name, read_topology
 from hva.model.facts import HostFacts
 from hva.model.messages import (
@@ -179,7 +179,7 @@ def _answer(task: Task, trial: Trial) -> object:
             unmask_stand_in(no_gpu=backend is not None)
             return detect(backend or trial.settings.backend, trial.settings.allow_cpu, trial.facts.topology)
         case TryCpu(platform):
-            from hva.kit.gpu.stand_in import try_cpu
+            from hva.kit.gpu.exercise import try_cpu
 
             return try_cpu(trial, platform)
         case LookUpSymbols(names):

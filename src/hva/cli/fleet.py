@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from hva.cli.hosts import hosts_from
+from hva.cli.flags import hosts_from
 from hva.cli.outputs import Outputs
 from hva.cli.parser import Parser
 from hva.cli.run import add_run_flags, run_settings

@@ -10,8 +10,8 @@ from hva.gate.selection import api_of, select, time_limit, without_unwanted_synt
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
 from hva.machine.files import Root
+from hva.machine.gpus import likely_api
 from hva.machine.topology import read_topology
-from hva.machine.vendors import likely_api
 from hva.model.errors import UsageError
 from hva.model.settings import CheckClass, Settings
 from hva.model.spec import CheckSpec

@@ -17,8 +17,8 @@ from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
 from hva.model.errors import OutputError, UsageError, near_misses
 from hva.model.facts import HostFacts
+from hva.model.occupancy import Devices
 from hva.model.settings import Config, Settings
-from hva.model.sharing import Devices
 from hva.runner.commands import run_command
 from hva.runner.survey import survey_hosts
 from hva.runner.turns import Turn, lock_folder

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hva.drivers.call_hooks import in_flight
 from hva.model.metric import Link
-from hva.model.sharing import GpuLoad, GpuProcess
+from hva.model.occupancy import GpuLoad, GpuProcess
 
 VERSION_MISMATCH = "LIB_RM_VERSION_MISMATCH"
 GPU_IS_LOST = "GPU_IS_LOST"

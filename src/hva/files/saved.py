@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from hva.files.storage import decode_text, read_input
+from hva.model.environment import unpack_nodes
 from hva.model.errors import UsageError
-from hva.model.packing import unpack_nodes
 from hva.model.report import SCHEMA_VERSION, Report
 from hva.model.units import GiB
 

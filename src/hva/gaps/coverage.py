@@ -1,11 +1,14 @@
-"""Which driver calls the checks were seen to make."""
+"""The driver calls that checks were seen to make: in the records that hva ships, in reports and on the simulator."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
 
+import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from hva.agent.loop import Loop
-from hva.gaps.records import calls_in, shipped_records
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
 from hva.model.report import Report
@@ -16,6 +19,43 @@ from hva.model.units import KiB
 from hva.runner.catalogue import describe_checks
 from hva.runner.steps import run_check
 from hva.runner.survey import Needs, survey_hosts
+
+FOLDER = Path(__file__).parent.parent / "evidence"
+
+# From the strongest to the weakest.
+Evidence = Literal["hardware", "software stack", "emulator", "simulator"]
+
+
+class Passed(Struct, frozen=True):
+    # Of the check's source at that time.
+    fingerprint: str
+    # Space-separated, which keeps a record at a line a check.
+    calls: str = ""
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """The checks that passed on one rig."""
+
+    rig: str
+    evidence: Evidence
+    # `hip`, `cuda` or `opencl`, if the rig has a GPU or a stand-in for one.
+    api: str | None
+    commit: str
+    date: str
+    passed: dict[str, Passed]
+
+
+def shipped_records() -> list[Record]:
+    return [msgspec.json.decode(file.read_bytes(), type=Record) for file in sorted(FOLDER.glob("*.json"))]
+
+
+def calls_in(records: Iterable[Record]) -> dict[str, set[str]]:
+    """By check."""
+    calls: dict[str, set[str]] = {}
+    for record in records:
+        for check_id, passed in record.passed.items():
+            calls.setdefault(check_id, set()).update(passed.calls.split())
+    return calls
 
 
 def recorded_calls(settings: Settings, reports: Sequence[Report]) -> tuple[dict[str, set[str]], list[str]]:

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from hva.gaps.names import Kind, exercised_as, hip_twin, kind_of, plain
-from hva.gaps.source import Site
+from hva.gaps.scan import Site
 from hva.gate.conditions import compare_versions
 
 _NEARBY_LINES = 20

@@ -1,22 +1,132 @@
-"""Finds the driver calls in a source tree, a source file or a shared library."""
+"""Finds the driver calls in a source tree, a source file or a shared library. Comments and strings don't count."""
 
 import mmap
 import os
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hva.files.storage import decode_text, read_input
 from hva.gaps.names import API_NAME, exercised_as, may_be_call, plain
-from hva.gaps.source import Found, Site, scan_source
 from hva.model.errors import UsageError
 from hva.model.units import MiB
+
+_COMPARISON = re.compile(r"\b(CUDA(?:RT)?_VERSION|HIP_VERSION|ROCM_VERSION)\s*(>=|<=|>|<)\s*(\d{4,9})\b")
+_OPPOSITE = {">=": "<", "<": ">=", ">": "<=", "<=": ">"}
+
+_NAME = rf"\b(?P<wrapper>(?:wrap_(?:direct_)?|pfn_)?)(?P<name>{API_NAME})"
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_C_TOKENS = re.compile(
+    r"(?=[/\"'#Rwpchirmeb])(?:"  # Lets the search pass quickly over all else.
+    rf'//(?:[^\n\\]|\\.)*|/\*.*?(?:\*/|\Z)|R"(?P<fence>\w*)\(.*?\)(?P=fence)"|{_STRING}'
+    r"|'(?:[^'\\\n]|\\[^\n][^'\n]{0,8})'"
+    r"|#[ \t]*(?P<directive>if|elif|else|endif)(?=(?P<condition>(?:[^\n\\/]|\\.)*))"
+    rf"|{_NAME})",
+    re.DOTALL | re.ASCII,
+)
+_PYTHON_TOKENS = re.compile(
+    rf"#[^\n]*|(?P<quotes>'''|\"\"\").*?(?P=quotes)|{_STRING}|'(?:[^'\\\n]|\\.)*'|{_NAME}", re.DOTALL | re.ASCII
+)
+_ANY_NAME = re.compile(API_NAME, re.ASCII)
+_OPENING = re.compile(r"\s*\(")
+_BODY = re.compile(r"\s*\([^;{}]{0,2000}\)\s*(?:const\s*)?\{")
+# NCCL keeps a pointer to each verbs function under a name such as `ibv_internal_reg_mr`.
+_INTERNAL = re.compile(r"^(ibv|mlx5dv)_internal_")
+# What comes just before a name: a word that may be a type, a member access, or a macro that takes a function.
+_WORD_BEFORE = re.compile(r"\b(\w+)(?:[ \t]+|[ \t]*\*+[ \t]*)$")
+_KEYWORD = re.compile(
+    "and|assert|await|case|co_await|co_return|defer|do|elif|else|for|from|go|if|in|is|match|not|or|raise|range|return"
+    "|switch|throw|while|with|yield"
+)
+_MACRO_BEFORE = re.compile(r"\bdefine[ \t]+\w+[ \t]+$")
+_MEMBER = re.compile(r"(?:\.|->)$")
+_POINTER_MACRO = re.compile(r"\bCUPFN\(\s*$")
 
 _SOURCE = re.compile(r".*\.(c|cc|cpp|cxx|cu|cuh|h|hh|hpp|hxx|hip|inc|inl|ipp|go|rs|py|pyx|pxd)(\.in)?", re.IGNORECASE)
 _LIBRARY = re.compile(r".*\.so(\.\d+)*")
 _LARGEST_SOURCE = 64 * MiB
 # A name that a library imports, or looks up with dlsym, is a string of its own in the file.
 _STRING_IN_BINARY = re.compile(rf"\0(?:wrap_|pfn_)?({API_NAME})(?=\0|@)".encode())
+
+
+class Guards:
+    def __init__(self) -> None:
+        # For each open `#if`: what holds in the present branch, and what will hold in each later one.
+        self._open: list[tuple[list[str], list[str]]] = []
+
+    @property
+    def terms(self) -> frozenset[str]:
+        """As `when` terms of a policy."""
+        return frozenset(term for present, _ in self._open for term in present)
+
+    def follow(self, directive: str, condition: str) -> None:
+        earlier = self._open.pop()[1] if self._open and directive.startswith(("el", "endif")) else []
+        if directive == "endif":
+            return
+        # Alternatives and negations promise nothing of any one version.
+        comparisons = [] if re.search(r"\|\||!\s*\(", condition) else _COMPARISON.findall(condition)
+        alone = len(comparisons) == 1 and "&&" not in condition
+        otherwise = [_term(macro, _OPPOSITE[operator], number) for macro, operator, number in comparisons if alone]
+        self._open.append(([*earlier, *(_term(*each) for each in comparisons)], [*earlier, *otherwise]))
+
+
+def _term(macro: str, operator: str, digits: str) -> str:
+    number = int(digits)
+    if macro == "HIP_VERSION":
+        return f"rocm{operator}{number // 10_000_000}.{number // 100_000 % 100}"
+    if macro == "ROCM_VERSION":
+        return f"rocm{operator}{number // 10_000}.{number // 100 % 100}" + (f".{number % 100}" if number % 100 else "")
+    return f"cuda{operator}{number // 1000}.{number % 1000 // 10}"
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    path: str
+    # 0 in a binary.
+    line: int = 0
+    # The `when` terms that the `#if` lines around it amount to.
+    guards: frozenset[str] = frozenset()
+
+
+@dataclass
+class Found:
+    sites: list[Site] = field(default_factory=list)
+    # The names that the source itself defines, which so may be no driver's.
+    defined: set[str] = field(default_factory=set)
+
+
+def scan_source(text: str, path: str, found: Found) -> None:
+    if not _ANY_NAME.search(text):
+        return
+    python = path.endswith((".py", ".pyx", ".pxd"))
+    guards, line, counted = Guards(), 1, 0
+    for token in (_PYTHON_TOKENS if python else _C_TOKENS).finditer(text):
+        if token.lastgroup == "condition":
+            guards.follow(token["directive"], token["condition"])
+        elif token.lastgroup == "name" and may_be_call(token["name"]):
+            name, role = plain(_INTERNAL.sub(r"\1_", token["name"])), _role(token, text, python)
+            if role == "definition":
+                found.defined.add(name)
+            elif role == "call":
+                line, counted = line + text.count("\n", counted, token.start()), token.start()
+                found.sites.append(Site(name, path, line, guards.terms))
+
+
+def _role(token: re.Match[str], text: str, python: bool) -> str | None:
+    start, end = token.span()
+    before = text[max(start - 80, 0) : start]
+    pointer = _INTERNAL.match(token["name"])
+    if not _OPENING.match(text, end):
+        return "call" if (pointer and _MEMBER.search(before)) or _POINTER_MACRO.search(before) else None
+    word = _WORD_BEFORE.search(before) if before.endswith((" ", "\t", "*")) else None
+    if word is None or _KEYWORD.fullmatch(word[1]) or _MACRO_BEFORE.search(before):
+        return "call"
+    # After a type it is a prototype, or a definition; a wrapper's says nothing about the driver's own function.
+    defines = word[1] in ("define", "def", "fn", "func") or (not python and _BODY.match(text, end))
+    stands_in = "weak" in text[max(start - 160, 0) : start]  # A stub for a call that older libraries lack.
+    return "definition" if defines and not token["wrapper"] and not stands_in else None
 
 
 def scan(path: str, known: Collection[str]) -> tuple[list[Site], list[str]]:

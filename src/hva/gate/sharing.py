@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from hva.gate.plan import slots_for
 from hva.model.facts import HostFacts, RankSlot
+from hva.model.occupancy import Devices, GpuLoad
 from hva.model.settings import Config
-from hva.model.sharing import Devices, GpuLoad
 from hva.model.spec import CheckSpec
 from hva.model.topology import RdmaNic
 from hva.model.units import GiB, MiB

@@ -12,7 +12,7 @@ from hva.gate.sharing import busy_slots, gpus_used, locks_for, nics_used
 from hva.launch.session import Session
 from hva.model.errors import DeviceInUseError
 from hva.model.facts import RankSlot
-from hva.model.sharing import Devices
+from hva.model.occupancy import Devices
 from hva.model.spec import CheckSpec, Unmet
 from hva.runner.draft import Draft
 from hva.runner.sharing import claim_on, find_busy_gpus

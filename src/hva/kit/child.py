@@ -16,7 +16,7 @@ from msgspec import Raw, Struct, msgpack
 from hva.drivers.call_hooks import CALL_HOOKS, RECORD_SIZE, CrashRecord, in_flight
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.libraries import unmask_stand_in
-from hva.drivers.memfd import memory_file
+from hva.drivers.linux import memory_file
 from hva.inject.injector import Injector, active_injector
 from hva.kit.binding import bind
 from hva.kit.check import REGISTRY

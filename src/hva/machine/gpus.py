@@ -1,12 +1,13 @@
-"""Finds the GPUs on the PCI bus, and adds what their kernel drivers say."""
+"""The GPUs on the PCI bus, what their kernel drivers say of them, and which vendor's the host is for."""
 
 import re
+from typing import Literal
 
 from msgspec.structs import replace
 
-from hva.machine import kfd, nodes, pci
+from hva.machine import kfd, pci, system
 from hva.machine.files import Root, parse_number
-from hva.model.topology import Partition, PciGpu
+from hva.model.topology import Partition, PciGpu, Topology
 
 NVIDIA = "/proc/driver/nvidia"
 _VENDORS = {0x1002: "amd", 0x10DE: "nvidia", 0x8086: "intel"}
@@ -14,6 +15,9 @@ _DISPLAY_CLASS = 0x03
 _ACCELERATOR_CLASS = 0x12
 # The Rage XL, Radeon 7000 and ES1000 drive the console of older servers.
 _AMD_CONSOLES = {0x4752, 0x5159, 0x515E}
+
+Api = Literal["hip", "cuda", "opencl"]
+APIS: dict[str, Api] = {"amd": "hip", "nvidia": "cuda", "intel": "opencl"}
 
 
 def read_gpus(root: Root) -> tuple[PciGpu, ...]:
@@ -45,7 +49,7 @@ def _on_the_bus(root: Root, function: pci.Function, vendor: str) -> PciGpu:
     if pci.is_passed_through(driver):
         withheld_by = "vfio"
     elif render and vendor != "nvidia":
-        withheld_by = nodes.withheld_by(root, f"/dev/dri/{render}")
+        withheld_by = system.withheld_by(root, f"/dev/dri/{render}")
     return PciGpu(
         bdf=function.bdf,
         vendor=vendor,
@@ -81,7 +85,7 @@ def _add_kfd_nodes(root: Root, gpus: dict[str, PciGpu]) -> None:
             device_id=node.properties.get("device_id"),
         )
         minor = node.properties.get("drm_render_minor")
-        withheld_by = nodes.withheld_by(root, f"/dev/dri/renderD{minor}") if minor else None
+        withheld_by = system.withheld_by(root, f"/dev/dri/renderD{minor}") if minor else None
         partitions = (*gpu.partitions, Partition(bdf=node.address(), kfd_node=node.number, withheld_by=withheld_by))
         unique_id = node.hex("unique_id")
         gpus[bdf] = replace(
@@ -98,7 +102,7 @@ def _mark_denied(gpus: dict[str, PciGpu], denied: int) -> None:
     """Each node that a cgroup hides accounts for one GPU without a node, and no more: another may be dead."""
     nodeless = [gpu for gpu in gpus.values() if gpu.driver == "amdgpu" and not gpu.partitions]
     for gpu in sorted(nodeless, key=lambda gpu: gpu.withheld_by is None)[:denied]:
-        gpus[gpu.bdf] = replace(gpu, withheld_by=gpu.withheld_by or nodes.CGROUP)
+        gpus[gpu.bdf] = replace(gpu, withheld_by=gpu.withheld_by or system.CGROUP)
 
 
 def _with_nvidia_facts(root: Root, gpu: PciGpu) -> PciGpu:
@@ -108,11 +112,11 @@ def _with_nvidia_facts(root: Root, gpu: PciGpu) -> PciGpu:
     if facts.get("GPU Excluded") == "Yes":
         withheld_by: str | None = "the driver's exclusion list"
     elif minor is not None:
-        withheld_by = nodes.withheld_by(root, f"/dev/nvidia{minor}")
+        withheld_by = system.withheld_by(root, f"/dev/nvidia{minor}")
     else:
         # NVIDIA's container runtime also hides the folders of the GPUs that it doesn't pass on.
-        hidden = nodes.in_container(root) and not root.exists(f"{NVIDIA}/gpus/{gpu.bdf}")
-        withheld_by = nodes.CONTAINER if hidden else None
+        hidden = system.in_container(root) and not root.exists(f"{NVIDIA}/gpus/{gpu.bdf}")
+        withheld_by = system.CONTAINER if hidden else None
     instances = 0 if minor is None else _mig_instances(root, minor)
     # Until something has opened the GPU, the driver prints question marks and `Unknown`.
     uuid, name = facts.get("GPU UUID", "?"), facts.get("Model", "Unknown")
@@ -130,3 +134,18 @@ def _with_nvidia_facts(root: Root, gpu: PciGpu) -> PciGpu:
 def _mig_instances(root: Root, minor: int) -> int:
     folder = f"{NVIDIA}/capabilities/gpu{minor}/mig"
     return sum(name.startswith("ci") for instance in root.names(folder) for name in root.names(f"{folder}/{instance}"))
+
+
+def main_vendor(topology: Topology) -> str:
+    """The one with the most GPUs for us. A CPU's own graphics, by Intel or AMD, must not outvote a card beside it."""
+
+    def claim(vendor: str) -> tuple[bool, int, int, bool]:
+        gpus = [gpu for gpu in topology.gpus if gpu.vendor == vendor]
+        return vendor != "intel", sum(not gpu.withheld_by for gpu in gpus), len(gpus), vendor == "nvidia"
+
+    return max({gpu.vendor for gpu in topology.gpus}, key=claim, default="amd")
+
+
+def likely_api(topology: Topology) -> Api:
+    """The back end that the host's GPUs call for; `hip` if it has none."""
+    return APIS[main_vendor(topology)]

@@ -1,13 +1,17 @@
-"""AMD's compute driver, which lists each GPU or partition as a node."""
+"""AMD's compute driver (KFD): a node for each GPU or partition, their links, and the processes that use them."""
 
 import errno
 from dataclasses import dataclass
 
 from hva.machine.files import Root, parse_number
+from hva.model.occupancy import GpuLoad, GpuProcess
+from hva.model.topology import PciGpu
 
 NODES = "/sys/class/kfd/kfd/topology/nodes"
 # A link's `type`.
 XGMI = 11
+
+KFD_PROCESSES = "/sys/class/kfd/kfd/proc"
 
 
 @dataclass(frozen=True)
@@ -64,3 +68,20 @@ def xgmi_links(root: Root, node: int) -> int | None:
 def _properties(text: str) -> dict[str, int]:
     pairs = (line.partition(" ") for line in text.splitlines())
     return {key: number for key, _, value in pairs if (number := parse_number(value)) is not None}
+
+
+def amd_load(root: Root, gpu: PciGpu) -> GpuLoad:
+    """KFD gives every process a `vram_<gpu_id>` for each node that it could use, so only memory shows a user."""
+    ids = [root.text(f"{NODES}/{partition.kfd_node}/gpu_id") for partition in gpu.partitions]
+    processes = tuple(
+        GpuProcess(pid, memory)
+        for name in root.names(KFD_PROCESSES)
+        if (pid := parse_number(name))
+        and (memory := sum(root.number(f"{KFD_PROCESSES}/{name}/vram_{each}") or 0 for each in ids))
+    )
+    folder = f"/sys/bus/pci/devices/{gpu.bdf}"
+    return GpuLoad(
+        percent=root.number(f"{folder}/gpu_busy_percent"),
+        memory=root.number(f"{folder}/mem_info_vram_used"),
+        processes=processes,
+    )

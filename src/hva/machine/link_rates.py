@@ -2,8 +2,7 @@
 
 from hva.machine import kfd
 from hva.machine.files import Root
-from hva.machine.pci import DEVICES, Function, function_above
-from hva.machine.pcie import links_above
+from hva.machine.pci import DEVICES, Function, function_above, links_above
 from hva.model.metric import Link
 from hva.model.topology import PciGpu, RdmaNic
 

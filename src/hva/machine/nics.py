@@ -1,11 +1,11 @@
-"""Reads the RDMA devices, their ports and their GID tables."""
+"""Network cards: their models, RDMA devices, ports and GID tables."""
 
 import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from hva.machine import nodes, pci
+from hva.machine import pci, system
 from hva.machine.files import Root, parse_number
 from hva.machine.network import INTERFACES
 from hva.model.topology import Gid, NetworkCard, Port, RdmaNic
@@ -25,6 +25,30 @@ _RDMA_MODULES = {
 _GID = re.compile(r"[0-9a-f]{4}(:[0-9a-f]{4}){7}")
 # InfiniBand keeps the subnet prefix in a slot that is empty.
 _EMPTY_GIDS = {"0000" + ":0000" * 7, "fe80" + ":0000" * 7}
+
+Model = tuple[int | None, int | None]
+
+_MELLANOX, _BROADCOM, _PENSANDO, _AMAZON, _INTEL = 0x15B3, 0x14E4, 0x1DD8, 0x1D0F, 0x8086
+# The Gb/s of the fastest port of each chip that can do RDMA.
+_RATES: dict[int, dict[int, tuple[int, ...]]] = {
+    _MELLANOX: {
+        25: (0x1015, 0x1016, 0x101F),  # ConnectX-4 Lx and -6 Lx
+        56: (0x1003, 0x1004, 0x1007, 0x1011, 0x1012),  # ConnectX-3, Connect-IB
+        100: (0x1013, 0x1014, 0x1017, 0x1018, 0x1019, 0x101A, 0x101D, 0x101E),  # ConnectX-4, -5, -6 Dx; any later VF
+        200: (0x101B, 0x101C, 0xA2D6),  # ConnectX-6, BlueField-2
+        400: (0x1021, 0xA2DC),  # ConnectX-7, BlueField-3
+        800: (0x1023, 0x1025),  # ConnectX-8 and -9
+    },
+    _BROADCOM: {25: (0x16D6, 0x16D7, 0x16D8, 0x1751, 0x1752), 200: (0x1750,), 400: (0x1760,)},
+    _PENSANDO: {400: (0x1002,)},
+    _AMAZON: {100: (0xEFA0, 0xEFA1, 0xEFA2, 0xEFA3)},
+}
+_RATE_OF: dict[Model, int] = {
+    (vendor, id_): rate for vendor, rates in _RATES.items() for rate, ids in rates.items() for id_ in ids
+}
+_VIRTUAL = {(_MELLANOX, device) for device in (0x1004, 0x1012, 0x1014, 0x1016, 0x1018, 0x101A, 0x101C, 0x101E)}
+# Slingshot's Cassini 1 and 2.
+_WITHOUT_VERBS = {(0x17DB, 0x0501), (0x1590, 0x0371)}
 
 
 def read_nics(root: Root) -> tuple[RdmaNic, ...]:
@@ -56,7 +80,7 @@ def _other_card(function: pci.Function, nics: Sequence[RdmaNic]) -> NetworkCard:
     module = None if any(nic.driver == driver for nic in nics) else rdma_module_of(driver)
     absent = module and root.exists(f"/sys/module/{driver}") and not root.exists(f"/sys/module/{module}")
     # An RDMA device in another network namespace leaves an empty folder behind.
-    elsewhere = root.exists(f"{function.folder}/infiniband") or (not absent and nodes.in_container(root))
+    elsewhere = root.exists(f"{function.folder}/infiniband") or (not absent and system.in_container(root))
     interfaces = root.names(f"{function.folder}/net")
     return NetworkCard(
         bdf=function.bdf,
@@ -77,7 +101,7 @@ def _is_infiniband(function: pci.Function) -> bool:
     if subclass == _OTHER_NETWORK_CLASS and function.driver == "mlx4_core":
         root = function.root
         # A container hides the host's interfaces, and an older snapshot has neither them nor the modules.
-        shown = root.exists("/sys/module/mlx4_core") and not nodes.in_container(root)
+        shown = root.exists("/sys/module/mlx4_core") and not system.in_container(root)
         return shown and not root.names(f"{function.folder}/net")
     return subclass == _INFINIBAND_CLASS
 
@@ -108,7 +132,7 @@ def _nic(root: Root, name: str, uverbs: str | None) -> RdmaNic:
         fw_ver=root.text(f"{folder}/fw_ver"),
         board_id=root.text(f"{folder}/board_id"),
         uverbs=uverbs,
-        withheld_by=nodes.withheld_by(root, f"/dev/infiniband/{uverbs}") if uverbs else None,
+        withheld_by=system.withheld_by(root, f"/dev/infiniband/{uverbs}") if uverbs else None,
         ports=tuple(_port(root, folder, number) for number in numbers if number is not None),
     )
     function = pci.function_above(root, f"{folder}/device") or pci.function_above(root, folder)
@@ -181,3 +205,25 @@ def _netdev(root: Root, nic: str, port: int) -> str | None:
         if (root.number(f"{nic}/device/net/{name}/dev_port") or 0) == port - 1:
             return name
     return root.text(f"{nic}/parent")
+
+
+def rated_gbps(model: Model) -> int | None:
+    return _RATE_OF.get(model)
+
+
+def is_virtual_function(model: Model) -> bool:
+    return model in _VIRTUAL
+
+
+def is_dpu(model: Model) -> bool:
+    """BlueField-2 and -3 often serve a node's front end."""
+    return model in ((_MELLANOX, 0xA2D6), (_MELLANOX, 0xA2DC))
+
+
+def is_fabric_without_verbs(model: Model) -> bool:
+    return model in _WITHOUT_VERBS
+
+
+def is_on_board(model: Model) -> bool:
+    """Intel's Ethernet cards offer RDMA on every port, and claim 100 Gb/s for one that is down."""
+    return model[0] == _INTEL

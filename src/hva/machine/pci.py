@@ -1,7 +1,10 @@
-"""PCI devices, and the tree above them as NCCL sees it."""
+"""PCI devices, their links, ACS and the IOMMU, and the distance between two devices as NCCL ranks it."""
 
 import re
 from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
 
 from hva.machine.files import Root
 from hva.model.topology import PciPath, Switch
@@ -12,6 +15,15 @@ _BDF = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 # NCCL's GB/s per lane, by GT/s. It takes a link that it can't read for 8 GT/s and 16 lanes.
 _LANE_BANDWIDTH = {2.5: 0.1875, 5.0: 0.375, 8.0: 0.75, 16.0: 1.5, 32.0: 3.0, 64.0: 6.0}
 _BROADCOM = 0x1000
+
+_HEADER_BYTES = 64
+_EXTENDED = 0x100
+_ACS = 0x0D
+# P2P Request Redirect and P2P Completion Redirect.
+ACS_REDIRECT = 0x0C
+
+# GB/s between sockets. NCCL's figure depends on the CPU model; this one is below any fabric NIC's own link.
+_SOCKET_BANDWIDTH = 10.0
 
 
 @dataclass(frozen=True)
@@ -132,3 +144,107 @@ def _broadcom_generation(switch: Function, level: int) -> int | None:
     if subsystem is None:
         return None
     return {(0xC010, 0xA): 4, (0xC030, level): 5}.get((switch.id("device") or 0, subsystem >> 12))
+
+
+@dataclass(frozen=True)
+class PcieLink:
+    """A link by its two ends. Its state is read once, at the lower one."""
+
+    lower: Function
+    upper: Function | None
+
+    @cached_property
+    def width(self) -> int | None:
+        return self.lower.width("current")
+
+    @cached_property
+    def speed(self) -> float | None:
+        return self.lower.speed("current")
+
+    @cached_property
+    def best_width(self) -> int | None:
+        """What both ends support; unknown if either is, as where a VM hides the real slot."""
+        widths = self.lower.width("max"), self.upper.width("max") if self.upper else None
+        return min(widths[0], widths[1]) if widths[0] and widths[1] else None
+
+    @cached_property
+    def best_speed(self) -> float | None:
+        speeds = self.lower.speed("max"), self.upper.speed("max") if self.upper else None
+        return min(speeds[0], speeds[1]) if speeds[0] and speeds[1] else None
+
+
+def links_above(device: Function) -> list[PcieLink]:
+    """From the device up to its root port. The two ports of a switch have no link between them."""
+    return [PcieLink(lower, lower.parent) for lower in [device, *device.bridges][::2]]
+
+
+def is_off_the_bus(device: Function) -> bool:
+    """Nothing answers, so every read gives ones. A virtual function has ones in its first word only."""
+    return (device.root.raw(f"{device.folder}/config") or b"")[:_HEADER_BYTES] == b"\xff" * _HEADER_BYTES
+
+
+def acs_control(bridge: Function) -> int | None:
+    """The control word; 0 for a bridge without ACS. None without root, for whom the kernel cuts the file short."""
+    config = bridge.root.raw(f"{bridge.folder}/config") or b""
+    if len(config) <= _EXTENDED:
+        return None
+    offset, visited = _EXTENDED, set()
+    while offset >= _EXTENDED and offset not in visited:
+        visited.add(offset)
+        header = int.from_bytes(config[offset : offset + 4], "little")
+        if header & 0xFFFF == _ACS:
+            return int.from_bytes(config[offset + 6 : offset + 8], "little")
+        offset = header >> 20 & 0xFFC
+    return 0
+
+
+def iommu_mode(device: Function) -> str | None:
+    """`off`, `identity` (passthrough), `DMA` or `DMA-FQ` (translated), ... Kernels before 5.11 don't say."""
+    group = f"{device.folder}/iommu_group"
+    if device.root.link_name(group) or device.root.exists(group):
+        return device.root.text(f"{group}/type")
+    return "off"
+
+
+def is_translated(device: Function) -> bool:
+    return iommu_mode(device) in ("DMA", "DMA-FQ")
+
+
+class Distance(IntEnum):
+    """NCCL's names and numbers. What nvidia-smi calls NODE is PHB here."""
+
+    PIX = 4
+    PXB = 5
+    PHB = 8
+    SYS = 9
+
+
+class Route(NamedTuple):
+    distance: Distance
+    # GB/s of its slowest link.
+    bandwidth: float
+
+
+def route(one: PciPath | None, other: PciPath | None) -> Route | None:
+    """None if either device is in no PCI tree."""
+    if one is None or other is None:
+        return None
+    shared = set(one.switches) & set(other.switches)
+    climbed = [switch for switch in (*one.switches, *other.switches) if switch not in shared]
+    bandwidth = min(one.bandwidth, other.bandwidth, *(switch.bandwidth for switch in climbed))
+    if shared:
+        return Route(Distance.PXB if climbed else Distance.PIX, bandwidth)
+    if one.numa_node == other.numa_node:
+        return Route(Distance.PHB, bandwidth)
+    return Route(Distance.SYS, min(bandwidth, _SOCKET_BANDWIDTH))
+
+
+def share_a_switch(one: PciPath | None, other: PciPath | None) -> bool:
+    """Otherwise a CPU lies between them, and healthy ones pass a fraction of a port's rate from device to device."""
+    way = route(one, other)
+    return way is not None and way.distance <= Distance.PXB
+
+
+def are_on_different_nodes(one: PciPath | None, other: PciPath | None) -> bool:
+    """False where either's NUMA node is unknown."""
+    return bool(one and other and min(one.numa_node, other.numa_node) >= 0 and one.numa_node != other.numa_node)

@@ -1,6 +1,9 @@
-"""The kernel's settings, and the limits of this process."""
+"""The host's kernel, CPUs and container, and the limits that a job would inherit from this process."""
 
+import errno
+import pwd
 import re
+from pathlib import PurePosixPath
 
 from hva.machine.files import Root, parse_number
 
@@ -8,6 +11,14 @@ NUMA_NODES = "/sys/devices/system/node"
 _CAP_IPC_LOCK = 1 << 14
 _ZEN = 0x17
 _ALL_USERS = ["0", "0", "4294967295"]
+
+CGROUP = "a cgroup"
+CONTAINER = "a container"
+
+LIMITS = "/proc/self/limits"
+CGROUPS = "/sys/fs/cgroup"
+MAX_MAP_COUNT = "/proc/sys/vm/max_map_count"
+_LINE = re.compile(r"^Max ([a-z]+(?: [a-z]+)*?) +([0-9]{1,20}|unlimited)\b", re.MULTILINE)
 
 
 def lockable_bytes(root: Root) -> float | None:
@@ -61,3 +72,55 @@ def kernel_version(release: str) -> tuple[int, ...]:
 def is_bare_metal(root: Root) -> bool:
     """Tells whether the machine is known to be no VM, which takes x86's list of flags."""
     return bool(re.search(r"^flags\s*:", _first_cpu(root), re.MULTILINE)) and not is_virtual(root)
+
+
+def in_container(root: Root) -> bool:
+    """Whether someone chose what /dev holds. The kernel's own /dev always has kmsg, which no runtime passes on."""
+    return root.exists("/dev/null") and not root.exists("/dev/kmsg")
+
+
+def withheld_by(root: Root, node: str) -> str | None:
+    """A node with the wrong mode, or one that the host itself lacks, is a fault and withholds nothing."""
+    code = root.access(node)
+    if code == errno.EPERM:
+        return CGROUP
+    return CONTAINER if code == errno.ENOENT and in_container(root) else None
+
+
+def soft_limits(root: Root) -> dict[str, float]:
+    """Returns each by the kernel's name for it, such as `open files`. Unlimited is infinity."""
+    lines = _LINE.findall((root.text(LIMITS) or "").replace("\t", " "))
+    return {name: float("inf") if value == "unlimited" else int(value) for name, value in lines}
+
+
+def is_real_root(root: Root) -> bool:
+    """Tells whether the kernel exempts this process from the limit on processes."""
+    is_root = re.search(r"^Uid:\s*0\b", root.text("/proc/self/status") or "", re.MULTILINE)
+    return bool(is_root) and (root.text("/proc/self/uid_map") or "").split() in (_ALL_USERS, [])
+
+
+def cgroup_limit(root: Root, controller: str, *names: str) -> tuple[int, str] | None:
+    """Returns the lowest limit of our cgroup and those above it, and its file. `names` are those of v2 and v1."""
+    folders = {CGROUPS, f"{CGROUPS}/{controller}"}
+    for controllers, path in re.findall(r"^[0-9]+:([^:\n]*):(/.{0,4096})$", root.text("/proc/self/cgroup") or "", re.M):
+        if not controllers or controller in controllers.split(","):
+            mount, ours = f"{CGROUPS}/{controller}" if controllers else CGROUPS, PurePosixPath(path)
+            folders |= {f"{mount}{each}".rstrip("/") for each in (ours, *ours.parents) if ".." not in each.parts}
+    limits = ((parse_number(root.text(file)), file) for file in (f"{at}/{name}" for at in folders for name in names))
+    return min(((limit, file) for limit, file in limits if limit is not None), default=None)
+
+
+def process_name(root: Root, pid: int) -> str:
+    """Drivers count pids as the host does. In a container the same number is another process, or none."""
+    if in_container(root):
+        return f"the host's pid {pid}"
+    status = root.text(f"/proc/{pid}/status") or ""
+    name, uid = re.search(r"^Name:\s*(.+)", status, re.MULTILINE), re.search(r"^Uid:\s*(\d+)", status, re.MULTILINE)
+    return f"{name[1]} (pid {pid}, {user_name(int(uid[1]))})" if name and uid else f"pid {pid}"
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"uid {uid}"

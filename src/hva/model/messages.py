@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from hva.model.facts import CpuPlatform, HostFacts, RankSlot
 from hva.model.injection import Injection
+from hva.model.occupancy import Devices
 from hva.model.result import Result
 from hva.model.settings import Backend, Settings
-from hva.model.sharing import Devices
 
 # A worker's end of its channel. It is far from the low numbers that a careless check or driver may write to.
 RESULT_DESCRIPTOR = 60

@@ -6,11 +6,10 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
-from hva.model.environment import Environment
+from hva.model.environment import Environment, pack_nodes
 from hva.model.facts import Placement
 from hva.model.fleet import Fleet
 from hva.model.gpudirect import RouteState
-from hva.model.packing import pack_nodes
 from hva.model.result import Finding, Result, Synth
 from hva.model.settings import Backend, CheckClass, Kind
 

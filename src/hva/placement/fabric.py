@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from hva.machine.distance import route
-from hva.machine.nic_models import Model
-from hva.machine.pci import card_of
+from hva.machine.nics import Model
+from hva.machine.pci import card_of, route
 from hva.model.settings import Config
 from hva.model.topology import PciPath, Port, RdmaNic, Topology
 

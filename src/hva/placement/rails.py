@@ -10,9 +10,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from hva.machine import nic_models
-from hva.machine.distance import route, share_a_switch
-from hva.machine.pci import card_of
+from hva.machine import nics
+from hva.machine.pci import card_of, route, share_a_switch
 from hva.model.facts import HostFacts
 from hva.model.settings import Config
 from hva.model.topology import NetworkCard, PciGpu, Port, RdmaNic
@@ -73,7 +72,7 @@ def fabric_of(facts: HostFacts, config: Config) -> Fabric:
     spare = _spare_ports(ours) - {str(rail) for rail in named if len(rail.nic.ports) == 1 or _names_port(chosen, rail)}
     cards = _cards_as_ports(topology.other_cards, ours, only_alike=bool(chosen.wanted and ours))
     candidates = [*(rail for rail in ours if str(rail) not in spare), *(rail for rail, _ in cards.values())]
-    without_verbs = sum(nic_models.is_fabric_without_verbs(_model(card)) for card in topology.other_cards)
+    without_verbs = sum(nics.is_fabric_without_verbs(_model(card)) for card in topology.other_cards)
     kind = _fabric_kind(candidates, gpus, declared=bool(named), rivals=without_verbs)
     like = sum((nic.vendor_id, nic.device_id) == kind[0].model for nic in topology.nics) if kind else 0
     ignored = max(0, like - len({rail.nic.name for rail in kind})) if config.ignore_nics else 0
@@ -105,7 +104,7 @@ def most_reach(counts: Sequence[int]) -> int:
 
 def rated_gbps(rail: NicPort) -> float | None:
     """What the port is built for: the most that its model and its PCIe link allow."""
-    rated, path = nic_models.rated_gbps(rail.model), rail.nic.path
+    rated, path = nics.rated_gbps(rail.model), rail.nic.path
     return min(rated, 8.5 * path.bandwidth) if rated and path and path.link_known else rated
 
 
@@ -118,7 +117,7 @@ def _main_gpus(gpus: Sequence[PciGpu]) -> list[PciGpu]:
     return max(grouped({gpu.bdf: gpu for gpu in gpus}.values(), lambda gpu: gpu.device_id), key=len, default=[])
 
 
-def _model(card: NetworkCard) -> nic_models.Model:
+def _model(card: NetworkCard) -> nics.Model:
     return card.vendor_id, card.device_id
 
 
@@ -159,7 +158,7 @@ def _cards_as_ports(
     layers = {rail.model: rail.port.link_layer for rail in sorted(ports, key=lambda rail: rail.port.link_layer or "")}
     found = {}
     for card in cards:
-        capable = card.infiniband or nic_models.rated_gbps(_model(card))
+        capable = card.infiniband or nics.rated_gbps(_model(card))
         if not card.withheld and (_model(card) in layers or (capable and not only_alike)):
             layer = layers.get(_model(card), "InfiniBand" if card.infiniband else "Ethernet")
             port, name, (vendor, device) = Port(number=1, link_layer=layer), f"NIC {card.bdf}", _model(card)
@@ -219,17 +218,17 @@ def _could_be_a_fabric(kind: Sequence[NicPort], gpus: Sequence[PciGpu]) -> bool:
         return False
     cards = len({card_at(rail.nic) for rail in kind})
     beside = any(share_a_switch(gpu.path, rail.nic.path) for gpu in gpus for rail in kind)
-    on_board = nic_models.is_on_board(first.model) and not (cards > 1 and _is_beside_most(kind, gpus))
+    on_board = nics.is_on_board(first.model) and not (cards > 1 and _is_beside_most(kind, gpus))
     built_for = 0 if on_board else rated_gbps(first) or first.port.gbps or 0
     if built_for >= _FAST and cards > 1 and (beside or cards >= min(len(gpus), 4) > 1):
         return True
     if not (cabled := [rail for rail in kind if _is_cabled(rail)]):
         has_rdma = any(rail.port.state for rail in kind)
         if not has_rdma:
-            return built_for >= _FASTEST and cards > 1 and not nic_models.is_dpu(first.model)
+            return built_for >= _FASTEST and cards > 1 and not nics.is_dpu(first.model)
         return built_for >= _FAST and (beside or cards > 1)
     addressed = any(not gid.link_local for rail in cabled for gid in rail.port.gids)
-    lone = addressed and not (nic_models.is_virtual_function(first.model) or nic_models.is_on_board(first.model))
+    lone = addressed and not (nics.is_virtual_function(first.model) or nics.is_on_board(first.model))
     return max(rail.port.gbps or 0 for rail in cabled) >= _FAST and (beside or cards > 1 or lone)
 
 

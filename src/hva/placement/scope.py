@@ -5,8 +5,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hva.machine.gpus import APIS, likely_api, main_vendor
 from hva.machine.masks import masks_for, select
-from hva.machine.vendors import APIS, likely_api, main_vendor
 from hva.model.facts import GpuRuntime, HostFacts, RuntimeGpu
 from hva.model.topology import Partition, PciGpu, PciPath, Topology
 

@@ -16,8 +16,8 @@ from hva.gate.sharing import gpus_used, locks_for, nics_used
 from hva.launch.session import Session
 from hva.model.facts import RankSlot
 from hva.model.messages import Claim, Job, ReadOccupancy
+from hva.model.occupancy import Grant, Occupancy
 from hva.model.result import Finding
-from hva.model.sharing import Grant, Occupancy
 from hva.model.spec import CheckSpec
 from hva.runner.survey import Survey
 from hva.runner.turns import Turn

@@ -13,7 +13,7 @@ from hva.gate.plan import slots_for
 from hva.gate.selection import api_of
 from hva.kit.host.fixture import NEEDS_LIVE_MACHINE
 from hva.launch.session import Session
-from hva.machine.vendors import likely_api
+from hva.machine.gpus import likely_api
 from hva.model.diagnosis import LogReading
 from hva.model.environment import Environment
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot

@@ -9,8 +9,8 @@ from hva.agent.loop import Loop
 from hva.launch.interrupts import raise_if_interrupted
 from hva.model.errors import DeviceInUseError
 from hva.model.messages import Claim
+from hva.model.occupancy import Devices, Grant
 from hva.model.settings import Config
-from hva.model.sharing import Devices, Grant
 from hva.views.terminal import Terminal
 
 FOLDER_VARIABLE = "HVA_LOCK_DIR"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hva.model.sharing import Holder
+from hva.model.occupancy import Holder
 from hva.model.units import format_duration
 from hva.views.text import columns, one_line
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from hva.machine.distance import route
+from hva.machine.pci import route
 from hva.model.facts import HostFacts
 from hva.model.settings import Config
 from hva.model.topology import PciGpu, Port, RdmaNic, Topology

@@ -6,7 +6,7 @@ import pytest
 
 from hva.agent.locks import DeviceLocks, holders_in
 from hva.model.messages import Claim
-from hva.model.sharing import Grant
+from hva.model.occupancy import Grant
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from hva.drivers.nvml import Nvml, NvmlGpu
-from hva.model.sharing import Occupancy
+from hva.model.occupancy import Occupancy
 
 ADDRESSES = [f"0000:0{bus}:00.0" for bus in (1, 2, 3)]
 ALL = [*ADDRESSES, "0000:04:00.0"]

@@ -19,7 +19,7 @@ MEASURES = "pinned_copies_cross_both_ways_at_once,MUST_PASS"
 BURN = ("--level", "burn", "--duration", "0.1")
 BUSY = """
     from hva import check
-    from hva.model.sharing import GpuLoad
+    from hva.model.occupancy import GpuLoad
     from hva.agent import occupancy
 
     occupancy.read_loads = lambda facts, ordinals: {{n: GpuLoad(percent=97 * (n in {gpus})) for n in ordinals}}

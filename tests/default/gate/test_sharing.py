@@ -3,10 +3,10 @@ from msgspec.structs import replace
 
 from hva.gate.sharing import busy_slots, describe_load, gpus_used, is_busy, locks_for, nics_used
 from hva.kit.faults import drop
-from hva.kit.verbs.usable import USABLE_NIC
+from hva.kit.verbs.nic import USABLE_NIC
 from hva.model.facts import Placement, RankSlot
+from hva.model.occupancy import GpuLoad, GpuProcess
 from hva.model.settings import Config
-from hva.model.sharing import GpuLoad, GpuProcess
 from hva.model.spec import CheckSpec
 from hva.model.units import GiB, MiB
 from support.sysfs import Tree, node

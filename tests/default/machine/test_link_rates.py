@@ -1,7 +1,7 @@
 import pytest
 
-from hva.machine.distance import share_a_switch
 from hva.machine.link_rates import host_link, pcie_link, rdma_link, xgmi_link
+from hva.machine.pci import share_a_switch
 from hva.model.metric import Link
 from support.sysfs import KFD, Tree, node
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hva.machine.distance import route
 from hva.machine.files import ABSENT, Failure, Folder, Link, Root
+from hva.machine.pci import route
 from hva.machine.topology import read_topology
 from hva.model.settings import Config, Settings
 from hva.model.topology import Topology

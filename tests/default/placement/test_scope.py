@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from hva.machine.files import Failure
-from hva.machine.vendors import likely_api
+from hva.machine.gpus import likely_api
 from hva.model.facts import GpuRuntime, RuntimeGpu
 from hva.model.settings import Settings
 from hva.placement.environment import environment_of, scope_note

@@ -2,14 +2,14 @@
 
 from hva.agent import occupancy
 from hva.model.facts import HostFacts
+from hva.model.occupancy import GpuLoad, Occupancy
 from hva.model.settings import Config
-from hva.model.sharing import GpuLoad, Occupancy
 
 SITE = """
     from hva import Gpu, check
     from hva.kit.meter import Meter
     from hva.kit.peer import Peer
-    from hva.model.sharing import GpuLoad, GpuProcess
+    from hva.model.occupancy import GpuLoad, GpuProcess
     from hva.agent import occupancy
 
     busy = GpuLoad(percent=97, memory=3 << 30, processes=(GpuProcess(2**22 + 1),))

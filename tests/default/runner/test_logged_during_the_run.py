@@ -7,7 +7,7 @@ from support.hooks import BAD_GPU
 SITE = """
 from pathlib import Path
 from hva import Gpu, check
-from hva.drivers.kmsg import Record
+from hva.drivers.linux import Record
 from hva.kit.host import logged
 
 LOG = Path({folder!r}) / "kmsg"

@@ -11,7 +11,7 @@ import os
 from hva import check
 from hva.kit.peer import Peer
 from hva.kit.verbs import Nic
-from hva.kit.verbs.transfers import write_to_peer
+from hva.kit.verbs.domain import write_to_peer
 
 @check(category="site/a")
 def first(nic: Nic, peer: Peer):

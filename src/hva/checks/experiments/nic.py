@@ -8,7 +8,7 @@ from hva.kit.gpudirect import advertised_routes, gpu_region
 from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import Pattern
 from hva.kit.verbs import Nic, write
-from hva.kit.verbs.transfers import write_locally
+from hva.kit.verbs.domain import write_locally
 from hva.machine.files import Root
 from hva.machine.network import subnets
 from hva.model.diagnosis import Observation

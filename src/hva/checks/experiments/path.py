@@ -12,8 +12,8 @@ from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import Pattern, render
 from hva.kit.peer import Peer
 from hva.kit.verbs import Domain, Nic, write
+from hva.kit.verbs.domain import facing_regions
 from hva.kit.verbs.port import Port, mtu_bytes
-from hva.kit.verbs.transfers import facing_regions
 from hva.machine.counters import port_counters
 from hva.machine.files import Root
 from hva.model.diagnosis import Observation

@@ -9,13 +9,13 @@ from hva.drivers.call_hooks import falls_back
 from hva.kit.check import check
 from hva.kit.faults import drop, flip_bit
 from hva.kit.gpu import Gpu
-from hva.kit.gpu.blame import gpu_name
+from hva.kit.gpu.fixture import gpu_name
 from hva.kit.gpu.memtest import MemoryUnderTest
-from hva.kit.gpu.needs import a_peer, kernels
-from hva.kit.gpu.peers import peers_of, reach
+from hva.kit.gpu.needs import a_peer, kernels, peers_of
+from hva.kit.gpu.peers import reach
 from hva.kit.patterns import TAGS, Pattern
 from hva.kit.verbs import Nic, write
-from hva.kit.verbs.usable import USABLE_NIC
+from hva.kit.verbs.nic import USABLE_NIC
 from hva.model.units import MiB
 
 # One verified round of a load. Its pattern is new each time, so the last round's data can't pass.
@@ -96,8 +96,7 @@ def _memory(gpu: Gpu) -> Lap:
 
 def _compute(gpu: Gpu) -> Lap:
     """So many rounds that a GPU spends longer on the kernel than the host does on its results."""
-    from hva.kit.gpu.arithmetic import rounded_product
-    from hva.kit.gpu.replicas import Replicas
+    from hva.kit.gpu.numerics import Replicas, rounded_product
 
     replicas = Replicas(_own(gpu), rounded_product(gpu, rounds=1 if gpu.stands_in else gpu.size(4 * MiB) // 4096))
     replicas.verify()

@@ -9,8 +9,7 @@ from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit, lie
 from hva.kit.gpu import Gpu, indices
-from hva.kit.gpu.capabilities import capability
-from hva.kit.gpu.needs import hip_or_cuda, kernels, runs_on
+from hva.kit.gpu.needs import capability, hip_or_cuda, kernels, runs_on
 from hva.kit.needs import lacks_hardware, need
 from hva.kit.outcomes import expect_equal
 from hva.kit.patterns import Fill, Pattern

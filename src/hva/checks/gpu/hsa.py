@@ -2,10 +2,9 @@
 
 import ctypes
 
-from hva.drivers.gpu import hsa_agents as names
+from hva.drivers.gpu import hsa as names
 from hva.drivers.gpu.hipcuda.driver import OUT
-from hva.drivers.gpu.hsa import Hsa, load
-from hva.drivers.gpu.hsa_agents import Handle, Visitor, hsa_amd_pointer_info_t
+from hva.drivers.gpu.hsa import Handle, Hsa, Visitor, hsa_amd_pointer_info_t, load
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, lie
 from hva.kit.gpu import Gpu, indices

@@ -1,20 +1,31 @@
-"""Device, pinned, registered and managed memory."""
+"""Device, pinned, registered and managed memory, and a test of the device's memory cells."""
 
 from collections.abc import Callable
 
 from hva.kit.check import check
-from hva.kit.faults import fail, flip_bit, lie, shorten
+from hva.kit.faults import drop, fail, flip_bit, lie, shorten
 from hva.kit.gpu import Buffer, Gpu, indices
 from hva.kit.gpu.exercise import KERNEL_FAULTS
+from hva.kit.gpu.memtest import MemoryUnderTest
 from hva.kit.gpu.needs import feature, hip_or_cuda, kernels
+from hva.kit.gpu.pattern_kernel import Words
 from hva.kit.gpu.timers import time_blocking_copy
 from hva.kit.meter import Meter
-from hva.kit.patterns import POISON, Pattern
+from hva.kit.patterns import POISON, ZEROS, Fill, Pattern
 from hva.model.units import KiB, MiB
 
 CATEGORY = "gpu/memmgr"
 
 _MAPPING_FAULTS = [*KERNEL_FAULTS, lie("device_address").where(hip_or_cuda)]
+
+_memtest = check(
+    category="gpu/memtest",
+    scope="gpu",
+    disruptive=True,
+    timeout_s=120,
+    needs=[kernels],
+    catches=[drop("launch"), flip_bit("launch")],
+)
 
 
 @check(
@@ -105,3 +116,21 @@ def managed_memory_follows_its_user(gpu: Gpu) -> None:
         stream.launch(gpu.kernel("add_constant"), shared, shared.words, 7)
         stream.wait()
         shared.expect(indices(shared.words, first + 7))
+
+
+@_memtest
+def every_word_keeps_its_own_address(gpu: Gpu) -> None:
+    """A bad address line or page mapping makes two buffers one, so a message overwrites another."""
+    memory = MemoryUnderTest(gpu, gpu.trial.settings.config.memtest_share)
+    memory.write_and_invert(lambda piece: Words.addresses(piece.address), "addresses")
+    memory.verify()
+
+
+@_memtest
+def every_bit_survives_moving_inversions(gpu: Gpu) -> None:
+    """A cell that sticks, or that follows its neighbour, changes a weight or a gradient where ECC is off or blind."""
+    memory = MemoryUnderTest(gpu, gpu.trial.settings.config.memtest_share)
+    memory.write_and_invert(memory.holding(ZEROS), "zeros")
+    memory.write_and_invert(memory.holding(Fill(0x55)), "alternating bits")
+    memory.write_and_invert(memory.holding(Pattern(1)), "random bits")
+    memory.verify()

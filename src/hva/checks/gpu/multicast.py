@@ -3,8 +3,8 @@
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit
 from hva.kit.gpu import Gpu
-from hva.kit.gpu.causes import likely_cause
 from hva.kit.gpu.multicast import Multicast, a_multicast_team, able_to_multicast, multimem_module
+from hva.kit.gpu.refusals import likely_cause
 from hva.kit.patterns import GUARD_SIZE, Pattern, render
 from hva.model.units import KiB
 

@@ -4,8 +4,9 @@ from hva.drivers.errors import DriverError
 from hva.kit.check import check
 from hva.kit.faults import drop, flip_bit
 from hva.kit.gpu import Gpu
-from hva.kit.gpu.blame import gpu_name, vote
+from hva.kit.gpu.fixture import gpu_name
 from hva.kit.gpu.needs import kernels
+from hva.kit.gpu.numerics import vote
 from hva.kit.needs import lacks_hardware, need
 from hva.kit.outcomes import Mismatch
 from hva.model.spec import Unmet
@@ -26,8 +27,7 @@ def _two_of_a_model(gpu: Gpu) -> Unmet | None:
 
 def reductions_are_exact(gpu: Gpu, number: str) -> None:
     """An all-reduce spreads one compute unit's wrong sum, product, minimum or maximum to every rank, with no error."""
-    from hva.kit.gpu.arithmetic import reductions
-    from hva.kit.gpu.replicas import verify_everywhere
+    from hva.kit.gpu.numerics import reductions, verify_everywhere
 
     verify_everywhere(gpu, reductions(gpu, number))
 
@@ -46,8 +46,7 @@ for _number in ("int32", "uint32", "int64", "uint64", "fp16", "bf16", "fp32", "f
 @check(category=CATEGORY, scope="gpu", needs=[kernels], catches=[drop("launch"), flip_bit("launch")])
 def matrix_product_is_right(gpu: Gpu) -> None:
     """The gradients that collectives carry come from fused multiply-adds on operands in shared memory."""
-    from hva.kit.gpu.arithmetic import exact_product, rounded_product
-    from hva.kit.gpu.replicas import verify_everywhere
+    from hva.kit.gpu.numerics import exact_product, rounded_product, verify_everywhere
 
     verify_everywhere(gpu, [exact_product(gpu), rounded_product(gpu)])
 
@@ -55,8 +54,7 @@ def matrix_product_is_right(gpu: Gpu) -> None:
 @check(category=CATEGORY, scope="gpu", needs=[kernels], catches=[drop("launch", REPEATS), flip_bit("launch", REPEATS)])
 def repeats_give_the_same_bits(gpu: Gpu) -> None:
     """A marginal unit errs only now and then, and often by less than any tolerance would show."""
-    from hva.kit.gpu.arithmetic import rounded_product
-    from hva.kit.gpu.replicas import verify_everywhere
+    from hva.kit.gpu.numerics import rounded_product, verify_everywhere
 
     verify_everywhere(gpu, [rounded_product(gpu, rounds=1 if gpu.stands_in else 16)], REPEATS)
 
@@ -82,8 +80,7 @@ def _models(gpu: Gpu) -> list[list[int]]:
 
 def _compare(gpu: Gpu, ordinals: list[int]) -> list[str]:
     """One block speaks for each GPU; the other checks hold a GPU's units to each other. No failure hides another."""
-    from hva.kit.gpu.arithmetic import rounded_product
-    from hva.kit.gpu.replicas import Replicas
+    from hva.kit.gpu.numerics import Replicas, rounded_product
     from hva.kit.numbers import difference
 
     problem, complaints, names, results = rounded_product(gpu), [], [], []

@@ -2,16 +2,18 @@
 
 import ctypes
 
-from hva.drivers.gpu.hipcuda.batches import copy_batch
+from hva.drivers.gpu.hipcuda.context import copy_batch
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit, lie
 from hva.kit.gpu import Gpu, indices
 from hva.kit.gpu.buffers import copy_between
-from hva.kit.gpu.finegrained import fine_grained, fine_grained_memory, large_bar
 from hva.kit.gpu.flags import (
     Spinner,
     expect_held,
     expect_woken,
+    fine_grained,
+    fine_grained_memory,
+    large_bar,
     set_value,
     stream_values,
     value_of,

@@ -9,8 +9,7 @@ from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit, lie
 from hva.kit.gpu import Buffer, Gpu
 from hva.kit.gpu.buffers import with_guards
-from hva.kit.gpu.capabilities import advertises
-from hva.kit.gpu.needs import feature, hip_or_cuda, kernels, runs_on
+from hva.kit.gpu.needs import advertises, feature, hip_or_cuda, kernels, runs_on
 from hva.kit.gpu.refusals import attempt, excuse_for_advice
 from hva.kit.outcomes import expect_equal
 from hva.kit.patterns import Pattern

@@ -12,17 +12,22 @@ from hva.kit.check import check
 from hva.kit.faults import Fault, drop, fail, flip_bit, lie
 from hva.kit.gpu import Buffer, Gpu
 from hva.kit.gpu.buffers import with_guards
-from hva.kit.gpu.capabilities import capability, refusal
-from hva.kit.gpu.causes import likely_cause
-from hva.kit.gpu.dmabuf import export_dmabuf, exports_dmabuf, why_no_dmabuf
 from hva.kit.gpu.exercise import KERNEL_FAULTS, expect_kernels_to_use
+from hva.kit.gpu.exported import export_dmabuf, exports_dmabuf, why_no_dmabuf
+from hva.kit.gpu.fixture import fitting
 from hva.kit.gpu.flags import Spinner, set_value
-from hva.kit.gpu.needs import a_peer, feature, kernels, runs_on
-from hva.kit.gpu.peers import peers_of
-from hva.kit.gpu.refusals import attempt, excuse_for_dmabuf, nccl_uses_host_numa, numa_nodes_of_gpus
-from hva.kit.gpu.room import fitting
-from hva.kit.gpu.virtual import Vmm, not_null, virtual_memory
-from hva.kit.gpu.virtual_needs import descriptor_handles, rdma_capable, uncached_allocations
+from hva.kit.gpu.needs import a_peer, capability, feature, kernels, peers_of, refusal, runs_on
+from hva.kit.gpu.refusals import attempt, excuse_for_dmabuf, likely_cause
+from hva.kit.gpu.virtual import (
+    Vmm,
+    descriptor_handles,
+    nccl_uses_host_numa,
+    not_null,
+    numa_nodes_of_gpus,
+    rdma_capable,
+    uncached_allocations,
+    virtual_memory,
+)
 from hva.kit.gpudirect import advertised_routes, why_unreachable
 from hva.kit.gpudirect.regions import over, register
 from hva.kit.meter import Meter
@@ -30,7 +35,7 @@ from hva.kit.needs import lacks_software, need
 from hva.kit.outcomes import expect_equal
 from hva.kit.patterns import ZEROS, Pattern
 from hva.kit.verbs import Nic, write
-from hva.kit.verbs.usable import USABLE_NIC
+from hva.kit.verbs.nic import USABLE_NIC
 from hva.model.spec import KnownBug, Unmet
 from hva.model.units import KiB, MiB, format_size
 

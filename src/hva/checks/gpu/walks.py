@@ -4,9 +4,8 @@ from hva.kit.check import check
 from hva.kit.child import Child, in_child
 from hva.kit.faults import drop, fail, flip_bit, lie, overrun, shift
 from hva.kit.gpu import Gpu
-from hva.kit.gpu.needs import kernels
-from hva.kit.gpu.virtual import Vmm
-from hva.kit.gpu.virtual_needs import a_second_process, descriptor_handles
+from hva.kit.gpu.needs import a_second_process, kernels
+from hva.kit.gpu.virtual import Vmm, descriptor_handles
 from hva.kit.gpu.walker import GpuWalker
 from hva.kit.limits import expect_refusal, no_descriptor_left
 from hva.kit.patterns import GUARD_SIZE, Pattern

@@ -13,10 +13,9 @@ from hva.kit.patterns import POISON, ZEROS, Pattern
 from hva.kit.peer import Peer
 from hva.kit.verbs import Domain, Nic, Qp, Remote, read, write
 from hva.kit.verbs.needs import READS
-from hva.kit.verbs.port import Port
+from hva.kit.verbs.nic import obstacle_to
+from hva.kit.verbs.port import Port, comes_true
 from hva.kit.verbs.timers import run_timed, time_completions
-from hva.kit.verbs.usable import obstacle_to
-from hva.kit.verbs.waiting import comes_true
 from hva.model.gpudirect import CATEGORY
 from hva.model.spec import Unmet
 from hva.model.units import KiB

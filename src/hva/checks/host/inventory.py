@@ -9,9 +9,9 @@ from hva.kit.host import Damage, Machine, causes, host_check
 from hva.kit.host.fixture import RUNTIME
 from hva.kit.needs import need
 from hva.kit.trial import Trial
-from hva.machine import kfd, nics, pcie
-from hva.machine.distance import share_a_switch
+from hva.machine import kfd, nics, pci
 from hva.machine.files import ABSENT, Link
+from hva.machine.pci import share_a_switch
 from hva.model.spec import Unmet
 from hva.model.topology import PciGpu
 
@@ -99,7 +99,7 @@ def no_gpu_is_missing(machine: Machine) -> None:
         machine.report(cause, None, summary, "observed", sure=True, remedy=remedy)
     for gpu in gpus:
         function = machine.function(gpu)
-        if function and pcie.is_off_the_bus(function):
+        if function and pci.is_off_the_bus(function):
             machine.error("gpu-off-bus", gpu, "it no longer answers on the PCI bus")
         elif gpu in missing and not (unstarted and (gpu.driver or not any(each.driver for each in gpus))):
             # One of another model than those at work may be there to drive a screen.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hva.kit.faults import Fault
 from hva.kit.host import Damage, Machine, causes, host_check
-from hva.machine.limits import CGROUPS, LIMITS, MAX_MAP_COUNT, cgroup_limit, is_real_root, soft_limits
+from hva.machine.system import CGROUPS, LIMITS, MAX_MAP_COUNT, cgroup_limit, is_real_root, soft_limits
 from hva.model.units import GiB, MiB, format_size
 
 

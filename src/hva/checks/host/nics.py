@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from hva.checks.host.ports import needed_rails
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.machine import nics, pci
-from hva.machine.distance import route, share_a_switch
 from hva.machine.files import ABSENT, Entry, Folder
+from hva.machine.pci import route, share_a_switch
 from hva.model.settings import Config
 from hva.model.topology import NetworkCard, PciGpu, PciPath
 from hva.placement.fabric import NicPort, all_rails, selection

@@ -8,8 +8,7 @@ from hva.checks.host.ports import needed_rails
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.machine.counters import aer_counters
 from hva.machine.link_rates import link_gbps
-from hva.machine.pci import Function, card_of
-from hva.machine.pcie import PcieLink, links_above
+from hva.machine.pci import Function, PcieLink, card_of, links_above
 from hva.machine.system import is_virtual
 from hva.model.topology import PciGpu, RdmaNic
 from hva.placement.keys import is_superchip

@@ -4,8 +4,7 @@ from hva.checks.host.pcie import Card, cards_of
 from hva.checks.host.ports import needed_rails
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.kit.host.questions import DMABUF_SUPPORT
-from hva.machine import pcie, system
-from hva.machine.distance import share_a_switch
+from hva.machine import pci, system
 from hva.machine.files import ABSENT, Folder
 from hva.machine.gpudirect import (
     KERNEL_SYMBOLS,
@@ -15,7 +14,7 @@ from hva.machine.gpudirect import (
     option_that_amd_dmabuf_lacks,
 )
 from hva.machine.gpus import NVIDIA
-from hva.machine.pci import Function
+from hva.machine.pci import Function, share_a_switch
 from hva.model.topology import PciGpu
 from hva.placement.fabric import NicPort
 from hva.placement.job_settings import nccl_number
@@ -49,10 +48,10 @@ def translating_iommu(machine: Machine) -> Damage:
 @host_check("peers", translating_iommu)
 def iommu_passes_gpu_traffic_through(machine: Machine) -> None:
     """With translation, copies between GPUs hang or corrupt data on some boards. The boot line doesn't tell."""
-    modes = {card: pcie.iommu_mode(card.function) for card in _gpus_with_peers(machine)}
+    modes = {card: pci.iommu_mode(card.function) for card in _gpus_with_peers(machine)}
     for card, mode in modes.items():
         machine.note(f"IOMMU {mode}")
-        if pcie.is_translated(card.function):
+        if pci.is_translated(card.function):
             machine.warn("iommu-translating", card.device, f"its IOMMU group is of type {mode}")
     machine.require_seen((card.device for card, mode in modes.items() if not mode), "the IOMMU's mode")
 
@@ -86,11 +85,11 @@ def acs_leaves_peer_traffic_alone(machine: Machine) -> None:
     controls: dict[Function, int | None] = {}
     for gpu in _gpus_with_peers(machine):
         switch_ports, root_ports = _ports_to_peers(gpu, cards)
-        controls |= {port: pcie.acs_control(port) for port in (*switch_ports, *root_ports)}
-        translated = pcie.is_translated(gpu.function)
+        controls |= {port: pci.acs_control(port) for port in (*switch_ports, *root_ports)}
+        translated = pci.is_translated(gpu.function)
         # Linux turns ACS on wherever there is an IOMMU, and traffic that passes a root port is at the CPU anyway.
         suspects = [*switch_ports, *(root_ports if translated else ())]
-        if redirecting := [port for port in suspects if (controls[port] or 0) & pcie.ACS_REDIRECT]:
+        if redirecting := [port for port in suspects if (controls[port] or 0) & pci.ACS_REDIRECT]:
             ports = ", ".join(f"{port.bdf} (control {controls[port]:#06x})" for port in redirecting)
             summary = f"ACS redirects at {ports}" + (", and the IOMMU translates" if translated else "")
             machine.warn("acs-redirect", gpu.device, summary)

@@ -5,7 +5,7 @@ import errno
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.kit.host.fixture import Part
 from hva.kit.host.questions import SHARED_MEMORY, SharedMemory
-from hva.machine import kfd, network, nodes, system
+from hva.machine import kfd, network, system
 from hva.machine.files import ABSENT, Failure
 from hva.model.units import GiB, MiB, format_size
 from hva.placement.fabric import fabric_rails
@@ -82,7 +82,7 @@ def forbidden_node(machine: Machine) -> Damage:
 @causes("device-node-missing")
 def absent_node(machine: Machine) -> Damage | None:
     """In a container, a NIC without a node is withheld."""
-    needed = {"/dev/kfd"} if nodes.in_container(machine.root) else set(_device_nodes(machine))
+    needed = {"/dev/kfd"} if system.in_container(machine.root) else set(_device_nodes(machine))
     candidates = [node for node in _device_nodes(machine) if node in needed and "nvidia" not in node]
     return Damage({candidates[0]: ABSENT}) if candidates else None
 
@@ -91,7 +91,7 @@ def absent_node(machine: Machine) -> Damage | None:
 def device_nodes_can_be_opened(machine: Machine) -> None:
     """A runtime that may not open its device reports no device, or some unrelated error."""
     rails = fabric_rails(machine.facts.topology, machine.config)
-    if rails and all(rail.nic.withheld_by == nodes.CONTAINER for rail in rails):
+    if rails and all(rail.nic.withheld_by == system.CONTAINER for rail in rails):
         summary = f"the host has {len(rails)} RDMA port(s), and /dev/infiniband here has none of them"
         machine.warn("rdma-not-in-container", None, summary)
     found = machine.require(_device_nodes(machine), "no device in scope has a node in /dev")

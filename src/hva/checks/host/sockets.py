@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from ipaddress import ip_address
 
-from hva.drivers.addresses import Addresses, InterfaceAddress
+from hva.drivers.linux import Addresses, InterfaceAddress
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.kit.host.questions import ADDRESSES
 from hva.kit.outcomes import NotCovered

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.machine import masks
 from hva.machine.files import Failure
+from hva.machine.gpus import APIS
 from hva.machine.network import INTERFACES
 from hva.machine.snapshot import OLDER_SNAPSHOT
-from hva.machine.vendors import APIS
 from hva.model.settings import Config
 from hva.model.topology import PciGpu
 from hva.placement.fabric import all_rails, selection

@@ -9,11 +9,10 @@ from hva.kit.outcomes import NotCovered, expect_equal
 from hva.kit.patterns import Pattern, render
 from hva.kit.peer import Peer
 from hva.kit.verbs import Endpoint, Nic, Qp, QpState
-from hva.kit.verbs.cm import Manager, ip_of
-from hva.kit.verbs.ipoib import ipoib_subnets, why_ipoib_is_unfit
+from hva.kit.verbs.cm import Manager, ip_of, ipoib_subnets, why_ipoib_is_unfit
+from hva.kit.verbs.domain import write_to_peer
 from hva.kit.verbs.needs import UNSUPPORTED, symbol, unless
-from hva.kit.verbs.quirks import held_mtu, held_port
-from hva.kit.verbs.transfers import write_to_peer
+from hva.kit.verbs.qp import held_mtu, held_port
 from hva.machine.files import Root
 from hva.model.spec import Unmet
 

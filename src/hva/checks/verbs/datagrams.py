@@ -10,8 +10,8 @@ from hva.kit.peer import Peer
 from hva.kit.verbs import Endpoint, Nic, Qp, Shape, send
 from hva.kit.verbs.completions import Ticket
 from hva.kit.verbs.needs import DATAGRAMS
-from hva.kit.verbs.quirks import source_mask
-from hva.kit.verbs.waiting import comes_true
+from hva.kit.verbs.port import comes_true
+from hva.kit.verbs.qp import source_mask
 from hva.kit.verbs.work import Destination
 
 CATEGORY = "verbs/connection"

@@ -13,10 +13,10 @@ from hva.kit.meter import Meter
 from hva.kit.needs import need
 from hva.kit.outcomes import Mismatch, expect_equal
 from hva.kit.verbs import Domain, Nic, Shape
+from hva.kit.verbs.domain import write_locally
 from hva.kit.verbs.needs import UNSUPPORTED, symbol, unless
+from hva.kit.verbs.nic import obstacle_to
 from hva.kit.verbs.port import Port, listed_devices, mtu_bytes
-from hva.kit.verbs.transfers import write_locally
-from hva.kit.verbs.usable import obstacle_to
 from hva.model.spec import Unmet
 from hva.model.units import KiB
 from hva.placement.fabric import NicPort

@@ -1,4 +1,4 @@
-"""Writes, reads and atomics between two ranks."""
+"""Writes, reads and atomics between two ranks, and the order in which data and a flag arrive."""
 
 import sys
 
@@ -6,18 +6,20 @@ from hva.kit.check import check
 from hva.kit.faults import driver_fault, drop, fail, flip_bit, lie, reorder, shift, shorten
 from hva.kit.meter import Meter
 from hva.kit.outcomes import expect_equal
-from hva.kit.patterns import POISON, Pattern
+from hva.kit.patterns import POISON, ZEROS, Pattern
 from hva.kit.peer import Peer
 from hva.kit.verbs import HostRegion, Nic, Remote, compare_swap, fetch_add, read, write
-from hva.kit.verbs.domain import ATOMIC_ACCESS
+from hva.kit.verbs.domain import ATOMIC_ACCESS, USUAL_ACCESS, facing_regions, write_to_peer
 from hva.kit.verbs.needs import ATOMICS, READS
 from hva.kit.verbs.timers import stream, time_completions
-from hva.kit.verbs.transfers import facing_regions, write_to_peer
 from hva.kit.verbs.work import last_signalled
 from hva.model.units import KiB
 
 CATEGORY = "verbs/datapath"
 POST = "post_send"
+ROUNDS = 8
+_TAIL = 64
+_OVERTAKEN = [reorder("post_send")]
 
 
 @check(
@@ -127,3 +129,29 @@ def _facing_words(nic: Nic, peer: Peer, start: int) -> tuple[HostRegion, Remote]
 
 def _value(word: HostRegion) -> int:
     return int.from_bytes(word.read(), sys.byteorder)
+
+
+@check("data_lands_before_its_flag", category=CATEGORY, needs=[ATOMICS], catches=_OVERTAKEN, given={"in_memory": True})
+@check("data_lands_before_its_immediate", category=CATEGORY, catches=_OVERTAKEN, given={"in_memory": False})
+def data_lands_first(nic: Nic, peer: Peer, in_memory: bool) -> None:
+    """A proxy posts a chunk and its flag together, and the receiver uses the chunk the moment that it sees the flag."""
+    qp, data = nic.connect(peer), nic.region(64 * KiB)
+    flag = nic.region(8, ZEROS, ATOMIC_ACCESS if in_memory else USUAL_ACCESS)
+    their_data, their_flag = peer.exchange(data.remote), peer.exchange(flag.remote)
+    for step in range(1, ROUNDS + 1):
+        if peer.is_initiator:
+            data.fill(Pattern(step))
+            # Only these wait for the writes before them. Under adaptive routing a plain write doesn't.
+            signal = fetch_add(flag, their_flag, 1) if in_memory else write((), their_flag, immediate=step)
+            qp.run(write(data, their_data).unsignalled(), signal)
+        else:
+            _wait_for_flag(nic, flag, step) if in_memory else qp.receive_write(0, immediate=step).wait()
+            # The end arrives last, so it is looked at first.
+            what, tail = f"the data of step {step}, when its flag was seen", data.size - _TAIL
+            data.part(tail, _TAIL).expect(Pattern(step, tail), f"the end of {what}")
+            data.expect(Pattern(step), what)
+        peer.barrier()
+
+
+def _wait_for_flag(nic: Nic, flag: HostRegion, step: int) -> None:
+    nic.wait_for(lambda: flag.read() == step.to_bytes(8, sys.byteorder), "the other rank's flag")

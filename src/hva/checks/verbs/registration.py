@@ -15,10 +15,9 @@ from hva.kit.peer import Peer
 from hva.kit.trial import Trial
 from hva.kit.verbs import Access, Domain, Nic, send, write
 from hva.kit.verbs.completions import Cq
-from hva.kit.verbs.domain import USUAL_ACCESS
+from hva.kit.verbs.domain import USUAL_ACCESS, write_locally
 from hva.kit.verbs.needs import DMABUF, symbol
 from hva.kit.verbs.timers import time_writes_to_peer
-from hva.kit.verbs.transfers import write_locally
 from hva.model.units import KiB, MiB
 
 CATEGORY = "verbs/foundation"

@@ -7,10 +7,8 @@ from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit
 from hva.kit.needs import Need
 from hva.kit.verbs import Nic, Shape
-from hva.kit.verbs.domain import join_locally
-from hva.kit.verbs.mlx5 import DATA_DIRECT, DATA_DIRECT_PATH, MLX5_NIC, data_direct_path
-from hva.kit.verbs.needs import PENSANDO, made_by, symbol
-from hva.kit.verbs.transfers import write_locally
+from hva.kit.verbs.domain import join_locally, write_locally
+from hva.kit.verbs.needs import DATA_DIRECT, DATA_DIRECT_PATH, MLX5_NIC, PENSANDO, data_direct_path, made_by, symbol
 from hva.machine.files import Root
 from hva.model.units import KiB
 

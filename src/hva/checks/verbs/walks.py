@@ -7,7 +7,7 @@ from hva.kit.limits import enforce_memory_lock_limit, expect_refusal, no_descrip
 from hva.kit.trial import Trial
 from hva.kit.verbs import Nic
 from hva.kit.verbs.completions import Cq
-from hva.kit.verbs.transfers import write_locally
+from hva.kit.verbs.domain import write_locally
 from hva.kit.verbs.walker import NicWalker
 from hva.kit.walks import walk_side_by_side
 from hva.model.units import KiB, MiB

@@ -1,29 +1,42 @@
-"""Chooses the back end for a host and lists its devices, or says why there are none. It creates no context."""
+"""Chooses a host's back end, finds its version and its devices or why it has none, and opens a device."""
 
+import ctypes
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from hva.drivers.errors import DriverError, LibraryError
-from hva.drivers.gpu import opencl
+from hva.drivers.gpu import libraries, opencl
+from hva.drivers.gpu.backend import Backend
+from hva.drivers.gpu.effects import data_effects
+from hva.drivers.gpu.hipcuda.context import Context
 from hva.drivers.gpu.hipcuda.driver import Driver, load
-from hva.drivers.gpu.opencl import pocl
-from hva.drivers.gpu.rocm import Rocm, find_rocm
+from hva.drivers.gpu.opencl.devices import cache_problem, require_linker
+from hva.machine.gpus import likely_api
 from hva.machine.masks import hides_all, masks_for
-from hva.machine.vendors import likely_api
 from hva.model.facts import CpuPlatform, GpuRuntime, RuntimeGpu
-from hva.model.settings import Backend
+from hva.model.settings import Backend as BackendName
 from hva.model.spec import Unmet
 from hva.model.topology import PciGpu, Topology
 
-_NATIVE: dict[str, Backend] = {"nvidia": "cuda", "amd": "hip"}
+_NATIVE: dict[str, BackendName] = {"nvidia": "cuda", "amd": "hip"}
 _OLDEST = {"hip": ("ROCm", 6), "cuda": ("CUDA", 12)}
+
+
+class Rocm(NamedTuple):
+    version: str | None = None
+    path: str | None = None
+    source: str = "none"
 
 
 @dataclass(frozen=True)
 class _Attempt:
-    backend: Backend
+    backend: BackendName
     devices: tuple[RuntimeGpu, ...] = ()
     # Why there are no devices.
     failure: str = ""
@@ -36,7 +49,7 @@ class _Attempt:
         return Unmet("broken", reason or self.failure, for_us_alone=self.no_library)
 
 
-def detect(backend: Backend | None, allow_cpu: bool, topology: Topology) -> GpuRuntime:
+def detect(backend: BackendName | None, allow_cpu: bool, topology: Topology) -> GpuRuntime:
     """`backend` is the operator's choice, if there is one."""
     if backend in ("sim-hip", "sim-cuda"):
         simulated = _try(backend)
@@ -52,12 +65,12 @@ def cpu_runtime(platform: CpuPlatform) -> GpuRuntime | None:
     if not opencl.has_platform(platform):
         return None
     if not (devices := opencl.list_devices(platform)):
-        raise LibraryError(pocl.cache_problem() or "an OpenCL platform lists no CPU device")
-    pocl.require_linker(platform)
+        raise LibraryError(cache_problem() or "an OpenCL platform lists no CPU device")
+    require_linker(platform)
     return replace(_runtime(_Attempt("opencl", devices)), cpu=True, cpu_platform=platform, no_gpu=True)
 
 
-def _on_machine_with_gpus(backend: Backend, allow_cpu: bool, topology: Topology) -> GpuRuntime:
+def _on_machine_with_gpus(backend: BackendName, allow_cpu: bool, topology: Topology) -> GpuRuntime:
     attempt = _try(backend)
     if attempt.devices:
         return _runtime(attempt)
@@ -78,9 +91,9 @@ def _on_machine_with_gpus(backend: Backend, allow_cpu: bool, topology: Topology)
     return _runtime(attempt, attempt.broken("; ".join(clauses)))
 
 
-def _on_machine_without_gpus(backend: Backend | None) -> GpuRuntime:
+def _on_machine_without_gpus(backend: BackendName | None) -> GpuRuntime:
     """The files may not be all there is: a sandbox can hide the PCI bus and still pass a GPU through."""
-    candidates: tuple[Backend, ...] = (backend,) if backend else ("cuda", "hip", "opencl")
+    candidates: tuple[BackendName, ...] = (backend,) if backend else ("cuda", "hip", "opencl")
     for candidate in candidates:
         attempt = _try(candidate)
         if attempt.saw_gpu:
@@ -95,7 +108,7 @@ def _on_machine_without_gpus(backend: Backend | None) -> GpuRuntime:
     return _with_rocm(runtime, find_rocm(load("hip")))
 
 
-def _try(backend: Backend) -> _Attempt:
+def _try(backend: BackendName) -> _Attempt:
     if backend == "opencl":
         return _try_opencl()
     driver, count = load(backend), 0
@@ -150,7 +163,7 @@ def _with_rocm(runtime: GpuRuntime, rocm: Rocm) -> GpuRuntime:
     return replace(runtime, rocm_version=rocm.version, rocm_path=rocm.path, rocm_version_source=rocm.source)
 
 
-def _masks(gpu: PciGpu, backend: Backend, topology: Topology) -> dict[str, str]:
+def _masks(gpu: PciGpu, backend: BackendName, topology: Topology) -> dict[str, str]:
     return {name: topology.environ[name] for name in masks_for(gpu.vendor, backend, topology.environ)}
 
 
@@ -161,3 +174,56 @@ def _hiding_mask(masks: dict[str, str]) -> str | None:
 def _name(gpus: Sequence[PciGpu]) -> str:
     first = f"{gpus[0].vendor} {gpus[0].bdf}"
     return f"a GPU ({first})" if len(gpus) == 1 else f"{len(gpus)} GPUs ({first}, ...)"
+
+
+def connect(runtime: GpuRuntime, ordinal: int) -> Backend:
+    """Creates a context. Raises LibraryError and DriverError."""
+    if runtime.backend is None or not 0 <= ordinal < len(runtime.devices):
+        raise ValueError(f"there is no GPU {ordinal}: the back end lists {len(runtime.devices)}")
+    backend: Backend
+    if runtime.backend == "opencl":
+        backend = opencl.open_backend(ordinal, runtime.cpu_platform if runtime.cpu else None)
+    else:
+        backend = Context(load(runtime.backend), ordinal)
+    backend.table.effects = {**data_effects(), **backend.table.effects}
+    return backend
+
+
+def find_rocm(hip: Driver | None) -> Rocm:
+    """The first source that answers. The loaded runtime's own tree leads: a machine may have several."""
+    tree, reported = _loaded_runtime(hip) if hip else (None, None)
+    return (
+        _from_tree(tree, "runtime_info")
+        or _from_tree(os.environ.get("ROCM_PATH"), "rocm_path")
+        or (Rocm(reported, tree, "hip_runtime") if reported else None)
+        or _from_tree(str(libraries.DEFAULT_ROCM), "opt_rocm")
+        or Rocm()
+    )
+
+
+def _loaded_runtime(hip: Driver) -> tuple[str | None, str | None]:
+    """The tree that the library was loaded from, and the version that it reports."""
+    try:
+        version = ".".join(map(str, hip.release))
+    except (LibraryError, DriverError):
+        return None, None
+    file = _file_at(hip.address_of("hipRuntimeGetVersion"))
+    return str(file.parent.parent) if file else None, version
+
+
+def _file_at(address: int | None) -> Path | None:
+    # A Dl_info is four pointers, and the first is the file's name.
+    info = (ctypes.c_char_p * 4)()
+    found = ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), info)
+    return Path(os.fsdecode(info[0])).resolve() if found and info[0] else None
+
+
+def _from_tree(tree: str | None, source: str) -> Rocm | None:
+    if not tree:
+        return None
+    try:
+        text = Path(tree, ".info", "version").read_text(errors="replace")
+    except OSError:
+        return None
+    version = re.match(r"\s*(\d+(?:\.\d+)+)", text)
+    return Rocm(version[1], tree, source) if version else None

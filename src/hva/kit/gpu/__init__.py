@@ -2,7 +2,6 @@
 
 from hva.kit.gpu.buffers import Buffer
 from hva.kit.gpu.fixture import Gpu
-from hva.kit.gpu.kernels import Kernel, Module, indices
-from hva.kit.gpu.streams import Event, Stream
+from hva.kit.gpu.streams import Event, Kernel, Module, Stream, indices
 
 __all__ = ["Buffer", "Event", "Gpu", "Kernel", "Module", "Stream", "indices"]

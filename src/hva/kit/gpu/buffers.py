@@ -9,7 +9,7 @@ from typing import Literal
 from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import NULL_STREAM, Backend, Copy, Direction
 from hva.kit import patterns
-from hva.kit.gpu.sweeps import ANYTHING, WORD, Sweeper, Words
+from hva.kit.gpu.pattern_kernel import ANYTHING, WORD, Sweeper, Words
 from hva.kit.outcomes import Mismatch, passed
 from hva.kit.patterns import GUARD_SIZE, Content, Fill, Pattern
 from hva.model.units import KiB, MiB, format_size

@@ -1,9 +1,15 @@
-"""Shows that kernels can use memory, however it was come by."""
+"""Short, verified uses of a GPU, which show that kernels run and can use a buffer."""
 
+from msgspec.structs import replace
+
+from hva.drivers.gpu.detect import cpu_runtime
 from hva.kit.faults import drop, flip_bit
 from hva.kit.gpu.buffers import Buffer
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.patterns import POISON, Pattern
+from hva.kit.trial import Trial
+from hva.model.facts import CpuPlatform, GpuRuntime
+from hva.model.units import KiB
 
 KERNEL_FAULTS = [drop("launch"), flip_bit("launch")]
 
@@ -44,3 +50,15 @@ def read_then_overwrite(gpu: Gpu, theirs: Buffer, by_kernel: bool) -> None:
         theirs.fill(POISON)
     ours.fill(Pattern(2))
     move(theirs, ours)
+
+
+def try_cpu(trial: Trial, platform: CpuPlatform) -> GpuRuntime | None:
+    """Raises unless a kernel builds and runs: a runtime lists a CPU that its compiler doesn't know, too.
+
+    The worker keeps the context and the module for its checks.
+    """
+    if runtime := cpu_runtime(platform):
+        trial.facts = replace(trial.facts, runtime=runtime)
+        gpu = Gpu(trial, 0)
+        expect_kernels_to_use(gpu, gpu.alloc(4 * KiB))
+    return runtime

@@ -8,22 +8,27 @@ from functools import partial
 from hva.drivers.call_hooks import spared
 from hva.drivers.errors import DriverError, LibraryError
 from hva.drivers.gpu.backend import NULL_STREAM, SUBMITTING, Backend, Limits, Memset, Work
-from hva.drivers.gpu.connect import connect
+from hva.drivers.gpu.detect import connect
 from hva.drivers.gpu.hipcuda.context import Context
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.kernels import image
 from hva.kit.gpu.buffers import Buffer, Kind, Staging, address_of, copy_between, host_pages, with_guards
-from hva.kit.gpu.kernels import Kernel, Module
-from hva.kit.gpu.streams import Event, Stream
-from hva.kit.gpu.sweeps import TALLY_SIZE, Sweeper
+from hva.kit.gpu.pattern_kernel import TALLY_SIZE, Sweeper
+from hva.kit.gpu.streams import Event, Kernel, Module, Stream
 from hva.kit.needs import need
 from hva.kit.outcomes import Mismatch, remember
 from hva.kit.patterns import GUARD_SIZE, POISON, Content, next_guard
 from hva.kit.trial import Fixture, Trial, warm
 from hva.model.spec import Unmet
-from hva.model.units import MiB, format_size
+from hva.model.units import KiB, MiB, format_size
 
 _RELEASE_AGAIN_S = 0.001
+
+_LEAST = 4 * KiB
+
+# As in kernels/compute_unit.h.
+UNKNOWN_UNIT = 0xFFFFFFFF
+_MOST_NAMED = 4
 
 
 def _open(trial: Trial, ordinal: int) -> tuple[Backend, Limits]:
@@ -282,3 +287,35 @@ class Gpu(Fixture):
         module = Module(self.backend, self.backend.module_load(self.image(unit)) if handle is None else handle, unit)
         self.defer(lambda: self.backend.module_unload(module.handle))
         return module
+
+
+def fitting(gpu: Gpu, wanted: int, copies: int, least: int = 0) -> int:
+    """The size under `--max-bytes`, halved until so many copies take half the free memory. Never below `least`."""
+    size = asked = max(gpu.trial.size(wanted) // 4 * 4, least, 4)
+    free = gpu.free_memory()
+    while size * copies > free // 2 and size // 2 >= max(least, _LEAST):
+        size = size // 8 * 4
+    if size < asked:
+        gpu.trial.note(f"scaled down to {format_size(size)}: GPU {gpu.ordinal} has {free // MiB} MiB free")
+    return size
+
+
+def gpu_name(gpu: Gpu, ordinal: int | None = None) -> str:
+    """The name of this GPU, or of another of its host."""
+    ordinal = gpu.ordinal if ordinal is None else ordinal
+    bdf = gpu.runtime.devices[ordinal].bdf
+    return f"GPU {ordinal} ({bdf})" if bdf else f"GPU {ordinal}"
+
+
+def unit_name(api: str, unit: int) -> str:
+    """In the vendor's terms. AMD's numbers are the hardware's own, so they have gaps."""
+    if api == "cuda":
+        return f"SM {unit}"
+    return f"XCC {unit >> 8} SE {unit >> 5 & 7} CU {unit & 31}"
+
+
+def on_units(api: str, units: Iterable[int]) -> str:
+    """Such as ` on SM 3, SM 7`; nothing where the back end can't tell."""
+    names = [unit_name(api, unit) for unit in sorted(set(units) - {UNKNOWN_UNIT})]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return f" on {', '.join(names[:_MOST_NAMED])}{more}" if names else ""

@@ -1,4 +1,4 @@
-"""Streams and kernels that wait for a word of memory. Whatever still waits when its check ends is released.
+"""Flags in coherent memory, and the streams and kernels that wait for them. A check's end releases every wait.
 
 A flag is a buffer of 4 or 8 bytes that starts at zero and only grows. Allocate all that the check needs before
 anything waits: an allocation, a free or the loading of a kernel may itself wait for the device.
@@ -7,16 +7,21 @@ anything waits: an allocation, a free or the loading of a kernel may itself wait
 import ctypes
 import time
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from hva.drivers.call_hooks import in_flight, spared
 from hva.drivers.gpu.hipcuda.context import Context
+from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.inject.injector import active_injector, injects_declared_fault
-from hva.kit.gpu.buffers import Buffer
-from hva.kit.gpu.capabilities import advertises
+from hva.kit.gpu.buffers import Buffer, with_guards
 from hva.kit.gpu.fixture import Gpu
+from hva.kit.gpu.needs import advertises, runs_on
 from hva.kit.gpu.streams import Stream
 from hva.kit.outcomes import Mismatch
-from hva.kit.patterns import ZEROS
+from hva.kit.patterns import POISON, ZEROS, Content
+
+fine_grained_memory = advertises("has_fine_grain", "fine-grained memory", runs_on("hip"))
+large_bar = advertises("has_large_bar", "large BAR, so the CPU can't reach its memory", runs_on("hip"))
 
 _PATIENCE_S = 10.0
 _MOMENT_S = 0.005
@@ -29,6 +34,24 @@ _RUNNING, _FINISHED = 1, 2
 
 
 stream_values = advertises("stream_values", "streams that wait on memory")
+
+
+def alloc_flagged(gpu: Gpu, size: int, flag: Literal["fine_grained", "uncached"]) -> int:
+    """The address, for `backend.free`. CUDA has one kind of device memory, which NCCL uses for the same ends."""
+    if gpu.api != "hip":
+        return gpu.backend.alloc(size)
+    return int(gpu.context.get("alloc_flagged", OUT, size, gpu.context.driver[flag]))
+
+
+def fine_grained(gpu: Gpu, size: int, content: Content = POISON) -> Buffer:
+    return gpu.adopt("device", alloc_flagged(gpu, with_guards(size), "fine_grained"), size, content, gpu.backend.free)
+
+
+def coherent(gpu: Gpu, size: int, content: Content = POISON) -> Buffer:
+    """Memory in which the GPU's running kernels see a peer's stores: its own where it can be, or else the host's."""
+    if gpu.api == "hip" and not gpu.context.attribute("has_fine_grain"):
+        return gpu.pinned(size, content)
+    return fine_grained(gpu, size, content)
 
 
 def value_of(flag: Buffer) -> int:

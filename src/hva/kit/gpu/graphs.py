@@ -13,8 +13,7 @@ from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.tables.graphs import CUDA_KERNEL_NODE_PARAMS, hipKernelNodeParams
 from hva.kit.gpu.buffers import Buffer
 from hva.kit.gpu.fixture import Gpu
-from hva.kit.gpu.kernels import Kernel
-from hva.kit.gpu.streams import Event, Stream
+from hva.kit.gpu.streams import Event, Kernel, Stream
 from hva.kit.gpu.virtual import not_null
 from hva.kit.outcomes import Mismatch
 

@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 from hva.drivers.gpu.hipcuda import launches
-from hva.drivers.gpu.hipcuda.linked import FatBinary, KernelLibrary
-from hva.drivers.gpu.kernels import image, signatures
-from hva.drivers.gpu.kernels.retarget import for_sm_90
-from hva.kit.gpu.capabilities import capability
+from hva.drivers.gpu.hipcuda.launches import FatBinary, KernelLibrary
+from hva.drivers.gpu.kernels import for_sm_90, image, signatures
 from hva.kit.gpu.fixture import Gpu
-from hva.kit.gpu.kernels import Kernel
+from hva.kit.gpu.needs import capability
+from hva.kit.gpu.streams import Kernel
 from hva.kit.trial import warm
 
 

@@ -5,10 +5,9 @@ from functools import reduce
 from operator import or_
 
 from hva.drivers.errors import DriverError
-from hva.kit.gpu.blame import gpu_name, on_units
 from hva.kit.gpu.buffers import Buffer
-from hva.kit.gpu.fixture import Gpu
-from hva.kit.gpu.sweeps import ANYTHING, TALLY_SIZE, WORD, Damage, Words
+from hva.kit.gpu.fixture import Gpu, gpu_name, on_units
+from hva.kit.gpu.pattern_kernel import ANYTHING, TALLY_SIZE, WORD, Damage, Words
 from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import Content, Pattern
 from hva.model.units import GiB, KiB, MiB, format_size

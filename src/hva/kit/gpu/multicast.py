@@ -4,12 +4,11 @@ import ctypes
 from collections.abc import Sequence
 
 from hva.drivers.gpu.hipcuda.driver import OUT
-from hva.drivers.gpu.kernels.retarget import with_multimem
+from hva.drivers.gpu.kernels import with_multimem
 from hva.kit.gpu.buffers import Buffer, with_guards
-from hva.kit.gpu.capabilities import capability, unless_advertised
 from hva.kit.gpu.fixture import Gpu
-from hva.kit.gpu.kernels import Module
-from hva.kit.gpu.needs import runs_on
+from hva.kit.gpu.needs import capability, runs_on, unless_advertised
+from hva.kit.gpu.streams import Module
 from hva.kit.gpu.virtual import Vmm, not_null, virtual_memory
 from hva.kit.needs import lacks_hardware, need
 from hva.model.spec import Unmet

@@ -1,9 +1,12 @@
-"""What a GPU check may need, beyond a GPU."""
+"""What a GPU can do, and what a check may need of it."""
 
+import ctypes
+
+from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import LibraryError
 from hva.drivers.gpu.backend import Api, Feature
+from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.kit.gpu.fixture import Gpu
-from hva.kit.gpu.peers import peers_of
 from hva.kit.needs import Need, lacks_by_design, lacks_hardware, lacks_software, need
 from hva.model.spec import Unmet
 from hva.placement.scope import devices_of
@@ -82,3 +85,65 @@ def no_peer(gpu: Gpu, of: str) -> Unmet:
     if any(device.scope == "withheld" for device in devices_of(gpu.trial.facts)):
         return Unmet("withheld", f"no GPU that we may use is a peer of {of}")
     return lacks_hardware(f"no GPU is a peer of {of}")
+
+
+def refusal(gpu: Gpu, op: str, *args: object, among: tuple[str, ...]) -> str | None:
+    """Makes a call that may be refused with one of these errors. Gives that error's name, or None for success."""
+    context, driver = gpu.context, gpu.context.driver
+    code = context.attempt(op, *args)
+    if not code:
+        return None
+    if code not in [driver[key] for key in among if driver.knows(key)]:
+        raise driver.table.error(op, code, args)
+    if gpu.api == "hip":
+        with falls_back("it is read only so that HIP doesn't keep it for whoever asks next"):
+            context.attempt("last_error")
+    return driver.error_name(code)
+
+
+def capability(gpu: Gpu, key: str, ordinal: int | None = None) -> int | None:
+    """A device attribute, or None if this vendor or the installed release has no such attribute."""
+    driver, value = gpu.context.driver, ctypes.c_int()
+    if not driver.knows(key):
+        return None
+    device = driver.device(gpu.ordinal if ordinal is None else ordinal)
+    unknown = refusal(gpu, "device_attribute", ctypes.pointer(value), driver[key], device, among=("invalid_value",))
+    return None if unknown else value.value
+
+
+def unless_advertised(gpu: Gpu, key: str, what: str) -> Unmet | None:
+    value = capability(gpu, key)
+    if value is None:
+        return lacks_software(f"{gpu.api.upper()} {'.'.join(map(str, gpu.context.driver.version))} has no {what}")
+    # AMD's compute GPUs have had no image units since gfx940.
+    lacks = lacks_by_design if (gpu.api, key) == ("hip", "has_textures") else lacks_hardware
+    return None if value else lacks(f"the device has no {what}")
+
+
+def advertises(key: str, what: str, *after: Need) -> Need:
+    """The need for a device attribute to be set. `what` completes "the device has no"."""
+    return need(f"gpu.{key}", after=[hip_or_cuda, *after], key=key, what=what)(unless_advertised)
+
+
+def can_access(gpu: Gpu, one: int, other: int) -> bool:
+    """What the driver says of two GPUs of this host. It takes no context on either."""
+    driver = gpu.context.driver
+    return bool(driver.get("peer_query", OUT, driver.device(one), driver.device(other)))
+
+
+def peers_of(gpu: Gpu) -> list[int]:
+    """The ordinals that the driver says this GPU can access, starting behind its own so that ranks spread out.
+
+    One that admits a single process is left out: it is its own worker's.
+    """
+    if gpu.api == "opencl":
+        return []
+    count = len(gpu.runtime.devices)
+    behind = [(gpu.ordinal + step) % count for step in range(1, count)]
+    others = [other for other in behind if not gpu.runtime.devices[other].exclusive]
+    return [other for other in others if can_access(gpu, gpu.ordinal, other)]
+
+
+@need("gpu.second_process", after=[hip_or_cuda])
+def a_second_process(gpu: Gpu) -> Unmet | None:
+    return Unmet("withheld", "the GPU's compute mode admits one process") if gpu.device.exclusive else None

@@ -1,25 +1,29 @@
-"""Calls that a healthy machine may advertise and then refuse, because none of its jobs would depend on them."""
+"""Calls that a GPU advertises and then refuses: when that is harmless, and what usually causes it."""
 
-import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
 
+from hva.diagnose.table import finding
 from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.sim import variants
 from hva.kit.gpu.fixture import Gpu
-from hva.kit.gpu.virtual import Vmm
-from hva.kit.gpu.virtual_needs import host_numa_allocations
-from hva.kit.needs import need
 from hva.machine.files import Root
-from hva.model.spec import Unmet
-from hva.placement.job_settings import nccl_number
 
 # Every release of gVisor gives this as its kernel's build.
 _GVISOR_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
 # Slingshot's cards take dma-bufs too, and are no RDMA devices.
 _SLINGSHOT_CARDS = "/sys/class/cxi"
-_HOST_NUMA_BY_DEFAULT_SINCE = (12, 6)
+
+Cause = Literal["numa-node-empty", "fabric-manager-restarted"]
+
+_SUMMARIES: dict[Cause, str] = {
+    "numa-node-empty": "it gives no virtual memory, which happens on a node without memory or CPUs",
+    "fabric-manager-restarted": "multicast is advertised and refused, which happens when the fabric manager restarts "
+    "under running GPUs",
+}
 
 
 def attempt(gpu: Gpu, call: Callable[[], object], *, excuse: str | None) -> bool:
@@ -48,31 +52,12 @@ def excuse_for_advice(gpu: Gpu) -> str | None:
     return "no advice: gVisor refuses it" if gpu.api == "cuda" and in_gvisor else None
 
 
-def numa_nodes_of_gpus(gpu: Gpu) -> list[int]:
-    ordinals = range(len(gpu.runtime.devices))
-    return sorted({max(0, gpu.context.driver.attribute("host_numa_id", ordinal)) for ordinal in ordinals})
-
-
-@need("gpu.vmm.host_numa.used", after=[host_numa_allocations])
-def nccl_uses_host_numa(gpu: Gpu) -> Unmet | None:
-    """Each rank tries one allocation on its GPU's node, and takes /dev/shm after any error. If all do, they meet."""
-    environ = gpu.trial.facts.topology.environ
-    for name in ("NCCL_CUMEM_ENABLE", "NCCL_CUMEM_HOST_ENABLE"):
-        if nccl_number(environ, name, -1) == 0:
-            return Unmet("withheld", f"with {name}=0, NCCL uses /dev/shm and no virtual memory on NUMA nodes")
-    by_default = nccl_number(environ, "NCCL_CUMEM_HOST_ENABLE", -1) == -1
-    if by_default and gpu.context.driver.version < _HOST_NUMA_BY_DEFAULT_SINCE:
-        return Unmet("withheld", "before CUDA 12.6, NCCL uses /dev/shm and no virtual memory on NUMA nodes")
-    errors = [_refusal_on(gpu, node) for node in numa_nodes_of_gpus(gpu)]
-    if all(errors):
-        return Unmet("withheld", f"no GPU's NUMA node gives virtual memory ({errors[0]}), so NCCL uses /dev/shm")
-    return None
-
-
-def _refusal_on(gpu: Gpu, node: int) -> str | None:
-    vmm, handle = Vmm(gpu, sharing="descriptor", node=node), ctypes.c_void_p()
-    wanted = ctypes.pointer(handle), vmm.granularity(), ctypes.byref(vmm.properties()), 0
-    if code := gpu.context.attempt("vmm_create", *wanted):
-        return gpu.context.driver.error_name(code)
-    vmm.own(handle.value or 0)
-    return None
+@contextmanager
+def likely_cause(gpu: Gpu, cause: Cause, part: str) -> Iterator[None]:
+    """A call that fails inside still fails the check, and the report gets this hypothesis about the part."""
+    try:
+        yield
+    except DriverError:
+        place = f"{gpu.trial.facts.name}/{part}"
+        gpu.trial.findings.append(finding(cause, place, _SUMMARIES[cause], "hypothesis"))
+        raise

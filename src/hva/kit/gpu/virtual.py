@@ -1,8 +1,10 @@
-"""Memory that is made, mapped and opened to a device in separate steps, as NCCL and RCCL allocate theirs."""
+"""Virtual memory (VMM), which is created, mapped and granted in separate steps, as NCCL and RCCL allocate theirs."""
 
 import ctypes
+import errno
 import mmap
 import os
+import platform
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +14,13 @@ from typing import Any, Literal
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.tables.virtual import Location
 from hva.kit.gpu.buffers import Buffer, address_of, with_guards
-from hva.kit.gpu.capabilities import advertises
 from hva.kit.gpu.fixture import Gpu
+from hva.kit.gpu.needs import advertises, capability, refusal, runs_on, unless_advertised
+from hva.kit.needs import lacks_hardware, lacks_software, need
 from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import POISON, Content
+from hva.model.spec import Unmet
+from hva.placement.job_settings import nccl_number, why_cliques_are_unused
 
 Sharing = Literal["none", "descriptor", "fabric"]
 # An allocation as another process gets it: a descriptor, or the bytes of a fabric handle.
@@ -27,6 +32,9 @@ _INTS = 1 << 32
 _MAP_NORESERVE = 0x4000
 
 virtual_memory = advertises("has_vmm", "virtual memory management")
+
+_GET_MEMPOLICY = {"x86_64": 239, "aarch64": 236, "ppc64le": 260}
+_HOST_NUMA_BY_DEFAULT_SINCE = (12, 6)
 
 
 def not_null(result: int, what: str) -> int:
@@ -152,3 +160,96 @@ def open_descriptor(number: int) -> int:
     if number <= 2:
         raise Mismatch(f"an export succeeded and gave {number} as its descriptor")
     return number
+
+
+@need("gpu.vmm.rdma", after=[virtual_memory])
+def rdma_capable(gpu: Gpu) -> Unmet | None:
+    """HIP took the flag before it had the attribute."""
+    return (
+        lacks_hardware("no NIC can reach the device's virtual memory") if capability(gpu, "has_rdma_vmm") == 0 else None
+    )
+
+
+@need("gpu.vmm.uncached", after=[runs_on("hip"), virtual_memory])
+def uncached_allocations(gpu: Gpu) -> Unmet | None:
+    """They came with ROCm 7.0.2, which HIP's version doesn't tell from 7.0.0. Its granularity query does."""
+    driver = gpu.context.driver
+    if driver.version == (7, 0):
+        query = ctypes.pointer(ctypes.c_size_t()), ctypes.byref(Vmm(gpu, uncached=True).properties()), 0
+        known = not refusal(gpu, "vmm_granularity", *query, among=("invalid_value", "not_supported"))
+    else:
+        known = driver.knows("allocation_uncached")
+    return None if known else lacks_software("uncached virtual memory takes ROCm 7.0.2")
+
+
+@need("gpu.vmm.descriptor", after=[virtual_memory])
+def descriptor_handles(gpu: Gpu) -> Unmet | None:
+    if gpu.api == "cuda":
+        return unless_advertised(gpu, "has_descriptor_handles", "descriptors for its allocations")
+    return None if gpu.context.driver.version >= (6, 2) else lacks_software("exporting an allocation takes HIP 6.2")
+
+
+@need("gpu.vmm.fabric", after=[virtual_memory])
+def fabric_handles(gpu: Gpu) -> Unmet | None:
+    """The attribute describes the GPU. Whether the service runs, the driver tells only by two documented refusals."""
+    if unmet := unless_advertised(gpu, "has_fabric_handles", "fabric handles"):
+        return unmet
+    vmm, handle = Vmm(gpu, sharing="fabric"), ctypes.c_void_p()
+    wanted = ctypes.pointer(handle), vmm.granularity(), ctypes.byref(vmm.properties()), 0
+    if error := refusal(gpu, "vmm_create", *wanted, among=("not_permitted", "not_supported")):
+        service = "no IMEX channel is open to us" if gpu.api == "cuda" else "no fabric is set up"
+        reason, facts = f"fabric handles are advertised, but {service} ({error})", gpu.trial.facts
+        # Many sites set IMEX up for each job, and NCCL needs it only between the hosts of a clique.
+        needed = facts.runtime.clique_peers and not why_cliques_are_unused(facts.topology.environ)
+        return Unmet("broken", reason) if needed else lacks_hardware(reason)
+    vmm.own(handle.value or 0)
+    return None
+
+
+@need("gpu.vmm.host_numa", after=[runs_on("cuda"), virtual_memory])
+def host_numa_allocations(gpu: Gpu) -> Unmet | None:
+    if not gpu.context.driver.knows("at_host_numa"):
+        return lacks_software("virtual memory on a NUMA node takes CUDA 12.2")
+    if capability(gpu, "has_host_numa_vmm") == 0:
+        return lacks_hardware("the device has no virtual memory on NUMA nodes")
+    if not gpu.runtime.simulated and _numa_calls_are_forbidden():
+        return Unmet("withheld", "this container forbids the NUMA system calls; give it CAP_SYS_NICE")
+    return None
+
+
+def _numa_calls_are_forbidden() -> bool:
+    number = _GET_MEMPOLICY.get(platform.machine())
+    if number is None:
+        return False
+    failed = ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, (number, 0, 0, 0, 0, 0)))
+    return bool(failed) and ctypes.get_errno() == errno.EPERM
+
+
+def numa_nodes_of_gpus(gpu: Gpu) -> list[int]:
+    ordinals = range(len(gpu.runtime.devices))
+    return sorted({max(0, gpu.context.driver.attribute("host_numa_id", ordinal)) for ordinal in ordinals})
+
+
+@need("gpu.vmm.host_numa.used", after=[host_numa_allocations])
+def nccl_uses_host_numa(gpu: Gpu) -> Unmet | None:
+    """Each rank tries one allocation on its GPU's node, and takes /dev/shm after any error. If all do, they meet."""
+    environ = gpu.trial.facts.topology.environ
+    for name in ("NCCL_CUMEM_ENABLE", "NCCL_CUMEM_HOST_ENABLE"):
+        if nccl_number(environ, name, -1) == 0:
+            return Unmet("withheld", f"with {name}=0, NCCL uses /dev/shm and no virtual memory on NUMA nodes")
+    by_default = nccl_number(environ, "NCCL_CUMEM_HOST_ENABLE", -1) == -1
+    if by_default and gpu.context.driver.version < _HOST_NUMA_BY_DEFAULT_SINCE:
+        return Unmet("withheld", "before CUDA 12.6, NCCL uses /dev/shm and no virtual memory on NUMA nodes")
+    errors = [_refusal_on(gpu, node) for node in numa_nodes_of_gpus(gpu)]
+    if all(errors):
+        return Unmet("withheld", f"no GPU's NUMA node gives virtual memory ({errors[0]}), so NCCL uses /dev/shm")
+    return None
+
+
+def _refusal_on(gpu: Gpu, node: int) -> str | None:
+    vmm, handle = Vmm(gpu, sharing="descriptor", node=node), ctypes.c_void_p()
+    wanted = ctypes.pointer(handle), vmm.granularity(), ctypes.byref(vmm.properties()), 0
+    if code := gpu.context.attempt("vmm_create", *wanted):
+        return gpu.context.driver.error_name(code)
+    vmm.own(handle.value or 0)
+    return None

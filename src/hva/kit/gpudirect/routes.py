@@ -7,21 +7,19 @@ from hva.drivers.call_hooks import spared
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.sim import variants
 from hva.drivers.verbs.tables import MLX5
-from hva.kit.gpu import Buffer, Gpu, dmabuf
+from hva.kit.gpu import Buffer, Gpu, exported
 from hva.kit.gpu.buffers import with_guards
-from hva.kit.gpu.capabilities import capability, unless_advertised
-from hva.kit.gpu.finegrained import alloc_flagged
-from hva.kit.gpu.needs import hip_or_cuda, kernels
+from hva.kit.gpu.flags import alloc_flagged
+from hva.kit.gpu.needs import capability, hip_or_cuda, kernels, unless_advertised
 from hva.kit.gpu.virtual import Vmm
 from hva.kit.needs import Need, lacks_by_design, lacks_hardware, lacks_software, need
 from hva.kit.patterns import POISON
 from hva.kit.trial import warm
 from hva.kit.verbs import Domain, Nic
-from hva.kit.verbs.mlx5 import DATA_DIRECT, data_direct_path
-from hva.kit.verbs.needs import NVIDIA, SOFT_ROCE, symbol, why_no_dmabuf_registration
-from hva.machine.distance import are_on_different_nodes, share_a_switch
+from hva.kit.verbs.needs import DATA_DIRECT, NVIDIA, SOFT_ROCE, data_direct_path, symbol, why_no_dmabuf_registration
 from hva.machine.files import Root, parse_number
 from hva.machine.gpudirect import has_peer_memory, is_io_mapping, option_that_amd_dmabuf_lacks
+from hva.machine.pci import are_on_different_nodes, share_a_switch
 from hva.machine.system import is_amd_zen
 from hva.model.gpudirect import Memory, Route
 from hva.model.spec import Unmet
@@ -91,7 +89,7 @@ def why_unreachable(gpu: Gpu, domain: Domain, memory: Memory = "device", route: 
     return Unmet(lacks[0].kind, reason, by_design=all(lack.by_design for lack in lacks))
 
 
-def export_of(memory: Memory, route: Route) -> dmabuf.Route:
+def export_of(memory: Memory, route: Route) -> exported.Route:
     """The call that makes the dma-buf."""
     if route != "dmabuf_v1":
         return "v2_pcie"
@@ -123,8 +121,8 @@ def _why_no_route(gpu: Gpu, domain: Domain, memory: Memory, route: Route) -> Unm
         if not on_gpu:
             return _why_unpinnable(gpu, memory)
         return _why_no_peer_memory(gpu) or _why_nic_takes_none(gpu, domain, memory)
-    kind: dmabuf.Memory = "device" if on_gpu else "managed" if memory == "managed" else "pinned"
-    unmet = dmabuf.why_no_dmabuf(gpu, export_of(memory, route), kind) or why_no_dmabuf_registration(domain)
+    kind: exported.Memory = "device" if on_gpu else "managed" if memory == "managed" else "pinned"
+    unmet = exported.why_no_dmabuf(gpu, export_of(memory, route), kind) or why_no_dmabuf_registration(domain)
     if unmet or gpu.runtime.simulated:
         return unmet
     if gpu.api == "hip":

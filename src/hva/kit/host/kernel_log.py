@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from hva.drivers.kmsg import Record, read_kmsg
+from hva.drivers.linux import Record, read_kmsg
 
 # Of each class on each device, so that a flood of one error can't push another out.
 _MOST_ALIKE = 20

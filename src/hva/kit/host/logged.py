@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hva.diagnose.log_classes import OFF_THE_BUS, ErrorClass
 from hva.diagnose.log_events import Event, events_in
 from hva.diagnose.table import finding
-from hva.drivers.kmsg import read_kmsg
+from hva.drivers.linux import read_kmsg
 from hva.kit.host.fixture import Machine, name_of
 from hva.machine import pci
 from hva.model.diagnosis import LogReading

@@ -7,9 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from hva.drivers.addresses import Addresses, read_addresses
 from hva.drivers.errors import DriverError, LibraryError
-from hva.drivers.memfd import memory_file
+from hva.drivers.linux import Addresses, memory_file, read_addresses
 from hva.drivers.nvml import Nvml, read_nvml
 from hva.drivers.verbs.tables import VERBS
 from hva.kit.host.fixture import RUNTIME, Machine, Question

@@ -12,8 +12,7 @@ from hva.drivers.verbs.constants import Status, WcFlag, WcOpcode, name_of
 from hva.drivers.verbs.structs import CompChannel, Wc
 from hva.drivers.verbs.tables import VERBS
 from hva.kit.outcomes import Mismatch, expect_equal
-from hva.kit.verbs.port import Port
-from hva.kit.verbs.waiting import readable, wait_for
+from hva.kit.verbs.port import Port, readable, wait_for
 from hva.kit.verbs.work import Promise
 
 _BATCH = 16

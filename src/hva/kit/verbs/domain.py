@@ -1,4 +1,4 @@
-"""A protection domain, and everything that is made in one."""
+"""A protection domain, what is created in it, and one verified write that shows that a connection works."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -6,12 +6,14 @@ from functools import cached_property
 from hva.drivers.verbs import structs
 from hva.drivers.verbs.constants import Access
 from hva.drivers.verbs.tables import VERBS
-from hva.kit.patterns import POISON, Content
+from hva.kit.patterns import POISON, Content, Pattern
 from hva.kit.peer import Peer
 from hva.kit.verbs.completions import Cq
-from hva.kit.verbs.memory import HostRegion, Pages, Region
+from hva.kit.verbs.memory import HostRegion, Pages, Region, Remote
 from hva.kit.verbs.port import Address, Port
 from hva.kit.verbs.qp import Qp, Shape
+from hva.kit.verbs.work import write
+from hva.model.units import KiB
 
 # What NCCL asks for.
 USUAL_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_READ
@@ -123,3 +125,24 @@ def join(qp: Qp, peer: Peer) -> None:
 def join_locally(near: Qp, far: Qp) -> None:
     near.connect(far.endpoint)
     far.connect(near.endpoint)
+
+
+def facing_regions(domain: Domain, peer: Peer, size: int, tag: int = 1) -> tuple[HostRegion, Remote]:
+    """Our region and the other rank's. The initiator's holds the pattern `tag`, and the target's is poisoned."""
+    ours = domain.region(size, Pattern(tag) if peer.is_initiator else POISON)
+    return ours, peer.exchange(ours.remote)
+
+
+def write_to_peer(domain: Domain, qp: Qp, peer: Peer, size: int = 4 * KiB, tag: int = 1) -> None:
+    """Both ranks call it."""
+    ours, theirs = facing_regions(domain, peer, size, tag)
+    if peer.is_initiator:
+        qp.run(write(ours, theirs))
+    peer.barrier()
+    ours.expect(Pattern(tag))
+
+
+def write_locally(domain: Domain, qp: Qp, target: HostRegion, tag: int = 1) -> None:
+    """`qp` is one end of a loopback."""
+    qp.run(write(domain.region(target.size, Pattern(tag)), target.remote))
+    target.expect(Pattern(tag))

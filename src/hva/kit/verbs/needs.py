@@ -1,15 +1,17 @@
-"""What a check may need of a NIC, beyond that it works."""
+"""What a check may need of a working NIC: a vendor, a symbol or a capability."""
 
+import ctypes
 import errno
 
 from hva.drivers.errors import LibraryError
 from hva.drivers.table import Table
 from hva.drivers.verbs.constants import IBV_ATOMIC_NONE
-from hva.drivers.verbs.tables import VERBS
+from hva.drivers.verbs.tables import MLX5, VERBS
 from hva.kit.needs import Need, lacks_by_design, lacks_hardware, lacks_software, need
 from hva.kit.verbs.domain import Domain
 from hva.kit.verbs.nic import Nic
 from hva.model.spec import Unmet
+from hva.model.units import KiB
 
 # How a provider or a kernel says that it doesn't have a call.
 UNSUPPORTED = (errno.EOPNOTSUPP, errno.EPROTONOSUPPORT, errno.ENOSYS)
@@ -17,6 +19,8 @@ UNSUPPORTED = (errno.EOPNOTSUPP, errno.EPROTONOSUPPORT, errno.ENOSYS)
 NVIDIA = (0x02C9, 0x15B3)
 PENSANDO = (0x1DD8,)
 SOFT_ROCE = (0xFFFFFF,)
+
+DATA_DIRECT_PATH = "mlx5dv_get_data_direct_sysfs_path"
 
 
 def unless(nic: Domain, has: object, what: str) -> Unmet | None:
@@ -75,3 +79,20 @@ def why_no_dmabuf_registration(domain: Domain) -> Unmet | None:
 @need("dma-buf registration")
 def DMABUF(nic: Nic) -> Unmet | None:
     return why_no_dmabuf_registration(nic)
+
+
+@need("an mlx5 NIC", after=[symbol(MLX5, "mlx5dv_is_supported", made_by(NVIDIA, "an NVIDIA NIC"))])
+def MLX5_NIC(nic: Nic) -> Unmet | None:
+    return unless(nic, MLX5.call("mlx5dv_is_supported", nic.port.opened.device), "mlx5 direct verbs")
+
+
+@need("a Data Direct path", after=[symbol(MLX5, DATA_DIRECT_PATH, MLX5_NIC)])
+def DATA_DIRECT(nic: Nic) -> Unmet | None:
+    code = MLX5.attempt(DATA_DIRECT_PATH, nic.port.context, ctypes.create_string_buffer(4 * KiB), 4 * KiB)
+    return unless(nic, code not in (*UNSUPPORTED, errno.ENODEV), "Data Direct path")
+
+
+def data_direct_path(domain: Domain) -> str:
+    """Where under /sys the NIC's second PCI function is, the one beside a GPU."""
+    MLX5.call(DATA_DIRECT_PATH, domain.port.context, buffer := ctypes.create_string_buffer(4 * KiB), len(buffer))
+    return buffer.value.decode(errors="replace")

@@ -1,10 +1,93 @@
-"""The rank's NIC."""
+"""The `Nic` fixture, and the reasons why a rank may have no usable NIC."""
 
+import errno
+
+from hva.drivers.errors import DriverError, LibraryError
+from hva.drivers.verbs.constants import IBV_TRANSPORT_IB, PortState, name_of
+from hva.drivers.verbs.structs import Device
 from hva.drivers.verbs.tables import call_by_symbol
+from hva.kit.needs import lacks_hardware, need
 from hva.kit.trial import Fixture, Trial
 from hva.kit.verbs.domain import Domain
-from hva.kit.verbs.port import Port
-from hva.kit.verbs.usable import USABLE_NIC, rail_of
+from hva.kit.verbs.port import Port, listed_devices
+from hva.machine.files import Root
+from hva.model.spec import Unmet
+from hva.placement.fabric import NicPort, all_rails, fabric_rails, selection
+from hva.placement.rails import fabric_of
+
+
+@need("a usable RDMA port")
+def USABLE_NIC(trial: Trial) -> Unmet | None:
+    rail = rail_of(trial)
+    if rail is None:
+        return _why_none_was_chosen(trial)
+    unmet = obstacle_to(trial, rail, trial.slot.placement.gid_index)
+    if (
+        unmet
+        and unmet.kind == "broken"
+        and trial.slot.placement.hca_source != "user"
+        and not fabric_of(trial.facts, trial.settings.config).rails
+    ):
+        return lacks_hardware(f"the host has no fabric, and {unmet.reason}")
+    return unmet
+
+
+def rail_of(trial: Trial) -> NicPort | None:
+    """The rank's NIC and port, as sysfs describes them."""
+    placement = trial.slot.placement
+    nic = trial.facts.topology.nic(placement.hca)
+    port = nic.port(placement.port) if nic else None
+    return NicPort(nic, port) if nic and port else None
+
+
+def obstacle_to(trial: Trial, rail: NicPort, gid_index: int) -> Unmet | None:
+    """Opens the port, so that a device that hangs or fails there does so once and not in every check."""
+    name, node = rail.nic.name, f"/dev/infiniband/{rail.nic.uverbs}"
+    if rail.nic.withheld_by:
+        return Unmet("withheld", f"{rail.nic.withheld_by} keeps {name} from us")
+    if not rail.nic.uverbs:
+        return _broken(f"{name} has no user-space interface; load the kernel module ib_uverbs")
+    if Root().access(node) == errno.ENOENT:
+        return _broken(f"{name} has no device node {node}; udev should have made it")
+    try:
+        with listed_devices() as devices:
+            if name not in devices:
+                driver = f" (kernel driver {rail.nic.driver})" if rail.nic.driver else ""
+                return _broken(f"libibverbs has no provider for {name}{driver}; install ibverbs-providers")
+            if Device.from_address(devices[name]).transport_type != IBV_TRANSPORT_IB:
+                return lacks_hardware(f"{name} is neither InfiniBand nor RoCE")
+        state = Port(trial, name, rail.port.number, gid_index).attributes.state
+    except LibraryError as error:
+        return Unmet(
+            "broken", f"{name} is there, but libibverbs is not: {error}", for_us_alone=trial.facts.in_container
+        )
+    except DriverError as error:
+        if Root().access(node) == errno.EACCES:
+            return _broken(f"no permission to open {node}, the node of {name}; its mode should be 0666")
+        return _broken(f"{name} can't be opened: {error}")
+    if state != PortState.ACTIVE:
+        return _broken(f"no ACTIVE port: {rail} is {name_of(PortState, state)} (link: {rail.port.phys_state})")
+    if gid_index < 0:
+        return _broken(f"no usable GID on {rail}; give {rail.port.netdev or 'its network interface'} an IP address")
+    return None
+
+
+def _why_none_was_chosen(trial: Trial) -> Unmet:
+    topology = trial.facts.topology
+    if not topology.nics:
+        return lacks_hardware("no RDMA device")
+    names, chosen = ", ".join(nic.name for nic in topology.nics), selection(topology, trial.settings.config)
+    if fabric_rails(topology, trial.settings.config) or (all_rails(topology) and not (chosen.wanted or chosen.ignored)):
+        return lacks_hardware(f"the host has no fabric: jobs would use none of {names}")
+    if chosen.wanted:
+        return _broken(f"{chosen.source} selects no port of {names}")
+    if chosen.ignored:
+        return Unmet("withheld", f"every RDMA device is set to be ignored: {names}")
+    return _broken(f"sysfs shows no port of {names}")
+
+
+def _broken(reason: str) -> Unmet:
+    return Unmet("broken", reason)
 
 
 class Nic(Domain, Fixture):

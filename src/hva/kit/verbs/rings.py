@@ -16,8 +16,8 @@ from hva.kit.outcomes import Mismatch
 from hva.kit.verbs.completions import Cq, WorkQueue
 from hva.kit.verbs.domain import Domain
 from hva.kit.verbs.memory import Region
+from hva.kit.verbs.port import deadline_of
 from hva.kit.verbs.qp import Qp, Shape
-from hva.kit.verbs.waiting import deadline_of
 from hva.kit.verbs.work import Promise, Work, chain_of, scatter_list
 from hva.model.units import format_size
 

@@ -17,13 +17,12 @@ from hva.kit.peer import Peer
 from hva.kit.verbs.domain import USUAL_ACCESS
 from hva.kit.verbs.memory import HostRegion, Region, Remote
 from hva.kit.verbs.nic import Nic
-from hva.kit.verbs.qp import Qp, Shape
-from hva.kit.verbs.quirks import held_mtu
+from hva.kit.verbs.qp import Qp, Shape, held_mtu
 from hva.kit.verbs.rings import Ring, own_queues
 from hva.kit.verbs.work import Work, read, send, write
-from hva.machine.distance import share_a_switch
 from hva.machine.files import Root
 from hva.machine.link_rates import narrowest, rdma_link
+from hva.machine.pci import share_a_switch
 from hva.model.metric import Link, Receipt
 from hva.model.units import KiB, MiB
 

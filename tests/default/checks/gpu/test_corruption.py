@@ -7,14 +7,13 @@ import threading
 import numpy as np
 import pytest
 
-from hva.checks.gpu import burn, memtest, numerics
+from hva.checks.gpu import burn, memory, numerics
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.backend import SUBMITTING
 from hva.drivers.gpu.sim import simulator
 from hva.kit.faults import Fault, fail
-from hva.kit.gpu import Gpu
-from hva.kit.gpu import memtest as memory
-from hva.kit.gpu.blame import UNKNOWN_UNIT, on_units
+from hva.kit.gpu import Gpu, memtest
+from hva.kit.gpu.fixture import UNKNOWN_UNIT, on_units
 from hva.kit.outcomes import Mismatch
 from hva.model.units import KiB, MiB
 from support.gpu import on_gpu
@@ -125,14 +124,14 @@ def test_compute_units_have_their_vendors_names():
 
 @pytest.fixture
 def _four_small_pieces(monkeypatch):
-    monkeypatch.setattr(memory, "_FREE_ON_A_STAND_IN", 2 * MiB)
-    monkeypatch.setattr(memory, "_PIECE", 256 * KiB)
+    monkeypatch.setattr(memtest, "_FREE_ON_A_STAND_IN", 2 * MiB)
+    monkeypatch.setattr(memtest, "_PIECE", 256 * KiB)
 
 
 @pytest.mark.usefixtures("_four_small_pieces")
 @pytest.mark.parametrize("level", [0, 1])
 @pytest.mark.parametrize(
-    "check", [memtest.every_word_keeps_its_own_address, memtest.every_bit_survives_moving_inversions]
+    "check", [memory.every_word_keeps_its_own_address, memory.every_bit_survives_moving_inversions]
 )
 def test_a_stuck_bit_is_named_with_its_address(check, level):
     cells = []
@@ -157,7 +156,7 @@ def test_two_addresses_that_share_a_page_are_caught():
         if len(pieces) == 2:
             pieces[0].pages.map(pieces[1].address + 64 * KiB, 4 * KiB, 64 * KiB)
 
-    reason = on_gpu("sim-hip", memtest.every_word_keeps_its_own_address, after_launch(alias)).reason
+    reason = on_gpu("sim-hip", memory.every_word_keeps_its_own_address, after_launch(alias)).reason
     assert f"512 of the 32768 words at {pieces[1].address + 256:#x}" in reason
 
 
@@ -181,7 +180,7 @@ def test_a_memory_test_makes_do_when_the_free_memory_is_taken_meanwhile(backend,
     def body(gpu):
         fill_up(gpu, 3 * MiB)
         monkeypatch.setattr(gpu, "free_memory", lambda: 16 * MiB)
-        memtest.every_word_keeps_its_own_address(gpu)
+        memory.every_word_keeps_its_own_address(gpu)
 
     result = on_gpu(backend, body)
     assert result.outcome == "pass", result
@@ -189,7 +188,7 @@ def test_a_memory_test_makes_do_when_the_free_memory_is_taken_meanwhile(backend,
 
 
 def test_an_allocation_that_fails_for_another_reason_fails_the_memory_test():
-    assert on_gpu("sim-hip", memtest.every_word_keeps_its_own_address, fail("alloc", 2)).failed_by == "call"
+    assert on_gpu("sim-hip", memory.every_word_keeps_its_own_address, fail("alloc", 2)).failed_by == "call"
 
 
 def test_the_share_is_a_setting_and_a_stand_in_never_gives_more_than_a_little(hva):

@@ -10,7 +10,7 @@ from hva.drivers.gpu.backend import SUBMITTING
 from hva.drivers.gpu.hipcuda.driver import load
 from hva.drivers.gpu.sim import simulator
 from hva.drivers.gpu.sim.calls.devices import HDP_REGISTER
-from hva.drivers.gpu.sim.calls.linked import Symbols
+from hva.drivers.gpu.sim.calls.modules import Symbols
 from hva.drivers.gpu.sim.status import RefusalError, Status
 from hva.drivers.table import Table
 from hva.kit.check import REGISTRY
@@ -19,7 +19,7 @@ from hva.kit.gpu import Gpu
 from hva.model.settings import Settings
 from support.gpu import SIMULATORS, on_gpu, proofs
 
-for family in ("contexts", "devices", "graphs", "launch_variants", "peers", "signals", "surface"):
+for family in ("contexts", "devices", "graphs", "launch", "peers", "signals", "surface"):
     import_module(f"hva.checks.gpu.{family}")
 
 SMALL = ("--max-bytes", "4KiB")

@@ -3,7 +3,7 @@ import os
 import msgspec
 import pytest
 
-from hva.drivers.kmsg import Record, records_in
+from hva.drivers.linux import Record, records_in
 from hva.drivers.nvml import Nvml
 from hva.kit.host.kernel_log import KernelLog, device_lines
 from hva.kit.host.questions import KERNEL_LOG, NVML

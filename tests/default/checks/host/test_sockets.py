@@ -2,7 +2,7 @@
 
 import pytest
 
-from hva.drivers.addresses import InterfaceAddress, read_addresses
+from hva.drivers.linux import InterfaceAddress, read_addresses
 from support.host import addresses, judge
 from support.job_settings import causes, nvidia
 

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from hva.drivers.gpu import libraries
+from hva.drivers.gpu.detect import find_rocm
 from hva.drivers.gpu.hipcuda.driver import Driver
-from hva.drivers.gpu.rocm import find_rocm
 from hva.drivers.library import Library
 
 RUNTIME = "int hipRuntimeGetVersion(int *version) { *version = 60342134; return 0; }"

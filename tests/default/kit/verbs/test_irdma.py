@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hva.checks.verbs.recovery import error_state_flushes_what_is_pending
+from hva.checks.verbs.refusals import error_state_flushes_what_is_pending
 from hva.drivers.verbs.tables import VERBS
 from hva.kit.check import REGISTRY
 from hva.kit.needs import NEEDS

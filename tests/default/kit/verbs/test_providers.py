@@ -12,9 +12,8 @@ from hva.checks.verbs import device
 from hva.checks.verbs.connection import expect_as_told
 from hva.checks.verbs.datagrams import expect_source
 from hva.checks.verbs.device import spare_rails
-from hva.checks.verbs.ordering import data_lands_first
-from hva.checks.verbs.recovery import draining_shared_queue_raises_an_event
-from hva.checks.verbs.refusals import each_mistake_has_its_own_status
+from hva.checks.verbs.one_sided import data_lands_first
+from hva.checks.verbs.refusals import draining_shared_queue_raises_an_event, each_mistake_has_its_own_status
 from hva.drivers.verbs.constants import Opcode
 from hva.drivers.verbs.structs import Wc
 from hva.drivers.verbs.tables import VERBS
@@ -23,8 +22,9 @@ from hva.kit.check import REGISTRY
 from hva.kit.execute import execute
 from hva.kit.outcomes import Mismatch
 from hva.kit.trial import Trial
-from hva.kit.verbs import Endpoint, Qp, Shape, usable
+from hva.kit.verbs import Endpoint, Qp, Shape
 from hva.kit.verbs.needs import ATOMICS, READS, SRQS
+from hva.kit.verbs.nic import USABLE_NIC, rail_of
 from hva.model.facts import RankSlot
 from hva.model.settings import Config, Settings
 from hva.placement.rails import fabric_of
@@ -118,8 +118,8 @@ def test_a_shared_queue_is_armed_in_the_way_that_bnxt_re_needs(scripted, first_c
 @pytest.mark.parametrize("transport", [IWARP, UNSPECIFIED])
 def test_iwarp_and_efa_are_not_covered_rather_than_broken(scripted, monkeypatch, transport):
     scripted.device.transport_type, answers = transport, []
-    monkeypatch.setattr(usable, "Root", node(gpus=1).root)
-    scripted.run(lambda nic: answers.append(usable.USABLE_NIC.judge(nic.trial)))
+    monkeypatch.setattr("hva.kit.verbs.nic.Root", node(gpus=1).root)
+    scripted.run(lambda nic: answers.append(USABLE_NIC.judge(nic.trial)))
     assert [(each.kind, each.reason) for each in answers] == [("hardware", "ib0 is neither InfiniBand nor RoCE")]
 
 
@@ -160,7 +160,7 @@ def loopbacks(monkeypatch, tree, broken, **config):
     trial = Trial(
         "", settings, facts, RankSlot(rank=0, host="node", worker_index=0, placement=place(facts, settings, 0))
     )
-    nic = SimpleNamespace(trial=trial, rail=usable.rail_of(trial))
+    nic = SimpleNamespace(trial=trial, rail=rail_of(trial))
     return execute(lambda _: device.every_active_port_carries_a_loopback(nic), trial)
 
 

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 from hva.drivers.errors import DriverError
-from hva.drivers.gpu.kernels import hiprtc, signatures, source, units
-from hva.drivers.gpu.kernels.sources import FOLDER, with_headers
+from hva.drivers.gpu.kernels import FOLDER, hiprtc, signatures, source, units, with_headers
 from support import opencl
 from support.cli import ROOT
 from support.toolchain import libamdhip64, libhiprtc, libnvrtc
@@ -16,7 +15,7 @@ from support.toolchain import libamdhip64, libhiprtc, libnvrtc
 CASES = with_headers((ROOT / "tests/support/prelude_cases.c").read_text())
 ASSEMBLE = """
 import sys
-from hva.drivers.gpu.kernels.rtc import Compiler
+from hva.drivers.gpu.kernels.hiprtc import Compiler
 from hva.drivers.library import Library
 
 compiler = Compiler(Library(["libnvrtc.so.12"], "HVA_NVRTC_LIBRARY"), "nvrtc", "CUBIN")

@@ -6,9 +6,8 @@ import subprocess
 
 import pytest
 
-from hva.checks.gpu.launch_variants import _FRAME_SIZE, _FRAME_WORDS
-from hva.drivers.gpu.kernels import image, units
-from hva.drivers.gpu.kernels.retarget import for_sm_90, with_multimem
+from hva.checks.gpu.launch import _FRAME_SIZE, _FRAME_WORDS
+from hva.drivers.gpu.kernels import for_sm_90, image, units, with_multimem
 from support.toolchain import fetched
 
 

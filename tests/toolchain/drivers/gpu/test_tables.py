@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import hva.drivers.gpu
-from hva.drivers.gpu import hsa, hsa_agents, tables
-from hva.drivers.gpu.kernels import rtc
+from hva.drivers.gpu import hsa, tables
+from hva.drivers.gpu.kernels import hiprtc
 from hva.drivers.gpu.opencl import api as opencl
 from hva.drivers.table import Entry
 from support.headers import Header, compare, declarations, gpu_header
@@ -57,17 +57,17 @@ def test_no_declaration_is_dated_out_of_every_header(vendor):
 
 def test_the_hsa_table_matches_the_header():
     header = Header(["hsa/hsa.h", "hsa/hsa_ext_amd.h"], [f"-I{fetched('rocm')}/include"])
-    differences = compare(declarations(hsa, hsa_agents, prefixes=["HSA_"]), header)
+    differences = compare(declarations(hsa, prefixes=["HSA_"]), header)
     assert [each for each in differences if each.theirs is not None or each.name not in BEYOND_THE_HEADERS] == []
 
 
 def test_the_hiprtc_table_matches_the_header():
     # Only the HIP 6 headers include hiprtc's.
-    assert compare(declarations(rtc.entries("hiprtc", "Code")), gpu_header("hip", "hip6", "hip/hiprtc.h")) == []
+    assert compare(declarations(hiprtc.entries("hiprtc", "Code")), gpu_header("hip", "hip6", "hip/hiprtc.h")) == []
 
 
 def test_the_nvrtc_table_matches_the_header():
-    assert compare(declarations(rtc.entries("nvrtc", "PTX")), gpu_header("cuda", "nvrtc-headers", "nvrtc.h")) == []
+    assert compare(declarations(hiprtc.entries("nvrtc", "PTX")), gpu_header("cuda", "nvrtc-headers", "nvrtc.h")) == []
 
 
 def test_the_opencl_table_matches_the_khronos_header():

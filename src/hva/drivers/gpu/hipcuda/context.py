@@ -3,12 +3,13 @@
 import ctypes
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import Backend, Copy, Feature, Launch, Limits, Memset
 from hva.drivers.gpu.hipcuda.driver import OUT, Driver
+from hva.drivers.gpu.tables.copies import CUmemcpyAttributes
 from hva.drivers.gpu.tables.streams import HostFunction
 from hva.model.facts import RuntimeGpu
 
@@ -193,3 +194,18 @@ class Context(Backend):
         if code not in (0, self.driver["not_ready"]):
             raise self.table.error(op, code, [handle])
         return code == 0
+
+
+def copy_batch(context: Context, copies: Sequence[Copy], stream: int) -> None:
+    """Each source is read in the stream's order. CUDA must be told so, and HIP supports no attributes."""
+    driver, count = context.driver, len(copies)
+    targets = (ctypes.c_void_p * count)(*(copy.target for copy in copies))
+    sources = (ctypes.c_void_p * count)(*(copy.source for copy in copies))
+    sizes = (ctypes.c_size_t * count)(*(copy.size for copy in copies))
+    attributes: Sequence[object] = None, None, 0
+    if context.api == "cuda":
+        attributes = ctypes.pointer(CUmemcpyAttributes(driver["read_in_stream_order"])), (ctypes.c_size_t * 1)(0), 1
+    if driver.offers("memcpy_batch.plain"):
+        context.call("memcpy_batch.plain", targets, sources, sizes, count, *attributes, stream)
+    else:
+        context.get("memcpy_batch", targets, sources, sizes, count, *attributes, OUT, stream)

@@ -1,6 +1,102 @@
-"""The kernels. A unit is one source file here, compiled on its own and only when a check uses it."""
+"""The kernels: their sources, their signatures, and the image that each back end loads.
 
-from hva.drivers.gpu.kernels.images import image
-from hva.drivers.gpu.kernels.sources import Signature, signatures, source, units
+A unit is one source file here, compiled on its own and only when a check uses it.
+"""
 
-__all__ = ["Signature", "image", "signatures", "source", "units"]
+import hashlib
+import re
+from collections.abc import Mapping
+from ctypes import c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(__file__).parent
+
+_SCALARS = {"u32": c_uint32, "u64": c_uint64, "i32": c_int32, "i64": c_int64}
+_INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
+_KERNEL = re.compile(r"^(WAITING_)?KERNEL (\w+)\(([^)]*?)( WITH_SHARED)?\)", re.MULTILINE)
+
+_STAND_IN = re.compile(rb"^(\s*)(?:ld|st)\.global\.u32 [^\n]*// (multimem\.)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    # The ctypes type of each parameter; c_void_p for a pointer.
+    parameters: tuple[Any, ...]
+    # It uses dynamic shared memory, which OpenCL passes as one more argument.
+    shares: bool
+    # It spins until something outside the launch, or another of its blocks, acts.
+    waits: bool
+
+
+def units() -> list[str]:
+    return sorted(file.stem for file in FOLDER.glob("*.c"))
+
+
+@cache
+def source(unit: str) -> str:
+    return with_headers((FOLDER / f"{unit}.c").read_text())
+
+
+def with_headers(text: str) -> str:
+    """Puts this folder's headers in place, since run-time compilers have no include path."""
+    return _INCLUDE.sub(lambda include: (FOLDER / include[1]).read_text(), text)
+
+
+def stamp(unit: str) -> str:
+    """A comment that names the unit and this version of its source."""
+    return f"// hva unit {unit} {hashlib.sha256(source(unit).encode()).hexdigest()[:16]}\n"
+
+
+@cache
+def signatures(unit: str) -> Mapping[str, Signature]:
+    """The unit's kernels by name."""
+    return {
+        name: Signature(name, _types(name, parameters), bool(shares), bool(waits))
+        for waits, name, parameters, shares in _KERNEL.findall(source(unit))
+    }
+
+
+def _types(kernel: str, parameters: str) -> tuple[Any, ...]:
+    if parameters == "void":
+        return ()
+    try:
+        return tuple(c_void_p if "*" in text else _SCALARS[text.split()[0]] for text in parameters.split(","))
+    except KeyError as error:
+        raise TypeError(f"{kernel} takes a {error}; a parameter is a pointer or one of {', '.join(_SCALARS)}") from None
+
+
+def module_globals(unit: str) -> list[str]:
+    return re.findall(r"^MODULE_GLOBAL\(\w+, (\w+),", source(unit), re.MULTILINE)
+
+
+@cache
+def image(unit: str, backend: str, arch: str = "") -> bytes:
+    """The unit's code for a back end, by its `--backend` name. Raises LibraryError and DriverError.
+
+    Only `hip` needs `arch`, the device's `gcnArchName`. The simulator knows a unit by the stamp that starts its image.
+    """
+    if backend == "hip":
+        from hva.drivers.gpu.kernels.hiprtc import code_object
+
+        return code_object(source(unit), arch)
+    if backend in ("cuda", "sim-cuda"):
+        return (FOLDER / f"{unit}.ptx").read_bytes() + b"\0"
+    if backend == "sim-hip":
+        return stamp(unit).encode() + b"\0"
+    if backend == "opencl":
+        return source(unit).encode()
+    raise ValueError(f"no back end is called {backend}")
+
+
+def for_sm_90(ptx: bytes) -> bytes:
+    """NVIDIA defines clusters only from this target on. Assembled code keeps a note of its PTX's target."""
+    return re.sub(rb"(?m)^\.target .*$", b".target sm_90", ptx)
+
+
+def with_multimem(ptx: bytes) -> bytes:
+    """For the unit `multicast`. The instructions take PTX 8.1 and sm_90, as multicast objects themselves do."""
+    return _STAND_IN.sub(rb"\1\2", re.sub(rb"(?m)^\.version .*$", b".version 8.1", for_sm_90(ptx)))

@@ -1,24 +1,81 @@
-"""Compiles for an AMD GPU with the machine's own hiprtc.
+"""Compiles a unit for an AMD GPU with the machine's own hiprtc, and caches the code between runs.
 
 The compiler runs in a process of its own, because it crashes on an architecture that it doesn't know.
 """
 
+import hashlib
 import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p, create_string_buffer
 from pathlib import Path
 
 from hva.drivers.call_hooks import in_flight
 from hva.drivers.errors import DriverError, LibraryError
-from hva.drivers.gpu.kernels.cache import cached
-from hva.drivers.gpu.kernels.rtc import Compiler
 from hva.drivers.library import Library
+from hva.drivers.table import Entry, Table
+
+# hiprtcResult and nvrtcResult agree on these.
+_RESULTS = {1: "OUT_OF_MEMORY", 2: "PROGRAM_CREATION_FAILURE", 3: "INVALID_INPUT", 4: "INVALID_PROGRAM"}
 
 OVERRIDE = "HVA_HIPRTC_LIBRARY"
 # Without contraction a product is rounded before it is added, as on every other back end.
 OPTIONS = ("-O3", "-ffp-contract=off")
+
+_RESULTS |= {5: "INVALID_OPTION", 6: "COMPILATION", 7: "BUILTIN_OPERATION_FAILURE", 11: "INTERNAL_ERROR"}
+
+
+def entries(prefix: str, product: str) -> list[Entry]:
+    """`prefix` is `hiprtc` or `nvrtc`; `product` is what its calls name the output: `Code` or `PTX`."""
+    texts = POINTER(c_char_p)
+    return [
+        Entry("create", f"{prefix}CreateProgram", [POINTER(c_void_p), c_char_p, c_char_p, c_int, texts, texts]),
+        Entry("compile", f"{prefix}CompileProgram", [c_void_p, c_int, texts]),
+        Entry("log_size", f"{prefix}GetProgramLogSize", [c_void_p, POINTER(c_size_t)]),
+        Entry("log", f"{prefix}GetProgramLog", [c_void_p, c_char_p]),
+        Entry("output_size", f"{prefix}Get{product}Size", [c_void_p, POINTER(c_size_t)]),
+        Entry("output", f"{prefix}Get{product}", [c_void_p, c_char_p]),
+        Entry("destroy", f"{prefix}DestroyProgram", [POINTER(c_void_p)]),
+    ]
+
+
+class Compiler:
+    def __init__(self, library: Library, prefix: str, product: str) -> None:
+        self._table = Table(
+            entries(prefix, product),
+            library.address_of,
+            error_name=lambda code: f"{prefix.upper()}_ERROR_{_RESULTS.get(code, code)}",
+            injected_error=11,
+        )
+        # What the last compilation printed.
+        self.log = ""
+
+    def compile(self, source: str, options: Sequence[str]) -> bytes:
+        """Raises DriverError, with the compiler's log."""
+        table, program = self._table, c_void_p()
+        table.call("create", byref(program), source.encode(), b"unit.cu", 0, None, None)
+        try:
+            encoded = (c_char_p * len(options))(*(option.encode() for option in options))
+            code = table.attempt("compile", program, len(options), encoded)
+            self.log = self._fetch("log", program).rstrip(b"\0\n").decode(errors="replace")
+            if code:
+                symbol = table.entries["compile"].symbol
+                raise DriverError(symbol, code, f"{table.error_name(code)}: {self.log}", " ".join(options))
+            return self._fetch("output", program)
+        finally:
+            table.call("destroy", byref(program))
+
+    def _fetch(self, op: str, program: c_void_p) -> bytes:
+        size = c_size_t()
+        self._table.call(f"{op}_size", program, byref(size))
+        text = create_string_buffer(size.value + 1)
+        self._table.call(op, program, text)
+        return text.raw[: size.value]
 
 
 def code_object(source: str, arch: str) -> bytes:
@@ -79,3 +136,47 @@ def serve() -> None:
             sys.exit(error.name)
         except LibraryError as error:
             sys.exit(str(error))
+
+
+def cached(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
+    """What `build` gave for this key in an earlier run, or else what it gives now."""
+    folder = _folder()
+    if folder is None:
+        return build()
+    entry = folder / hashlib.sha256("\0".join(key).encode()).hexdigest()
+    content = _read(entry)
+    if content is None:
+        content = build()
+        with suppress(OSError):
+            _write(entry, content)
+    return content
+
+
+def _folder() -> Path | None:
+    for root in (Path(os.environ.get("XDG_CACHE_HOME", "")), Path(os.path.expanduser("~/.cache"))):  # noqa: PTH111
+        if root.is_absolute():
+            return root / "hva/kernels"
+    return None
+
+
+def _seal(entry: Path, content: bytes) -> bytes:
+    """Starts each entry, so that one that was cut short, damaged or renamed is never loaded."""
+    return hashlib.sha256(entry.name.encode() + content).digest()
+
+
+def _read(entry: Path) -> bytes | None:
+    try:
+        # Under sudo the home may be another user's, whose code must not run as ours.
+        stored = entry.read_bytes() if entry.stat().st_uid == os.geteuid() else b""
+    except OSError:
+        return None
+    seal, content = stored[:32], stored[32:]
+    return content if seal == _seal(entry, content) else None
+
+
+def _write(entry: Path, content: bytes) -> None:
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=entry.parent) as staging:
+        draft = Path(staging, entry.name)
+        draft.write_bytes(_seal(entry, content) + content)
+        draft.replace(entry)

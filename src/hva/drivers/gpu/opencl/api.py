@@ -1,10 +1,26 @@
 """OpenCL's functions and constants. All but the calls for shared virtual memory (SVM) are in version 1.2."""
 
-from collections.abc import Callable, Sequence
-from ctypes import POINTER, Structure, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from ctypes import (
+    POINTER,
+    Structure,
+    byref,
+    c_char_p,
+    c_int32,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+    create_string_buffer,
+    pointer,
+    sizeof,
+)
 from enum import IntEnum
 from typing import Any
 
+from hva.drivers.call_hooks import spared
+from hva.drivers.errors import DriverError
 from hva.drivers.table import Call, Convention, Entry, Table
 
 CL_COMPLETE = 0
@@ -216,3 +232,38 @@ def bind(address_of: Callable[[str], int | None]) -> Table:
         ("lie", "stream_query"): inverted,
     }
     return table
+
+
+def create(table: Table, op: str, *args: Any) -> int:
+    """Makes an object, and returns its handle."""
+    return int(table.call(op, *args, c_int32()) or 0)
+
+
+def ask(table: Table, op: str, handle: int, question: int, answer: Any) -> Any:
+    """Fills in `answer`, a ctypes value, and returns it."""
+    table.call(op, handle, question, sizeof(answer), pointer(answer), None)
+    return answer
+
+
+def ask_text(table: Table, op: str, *about: int) -> str:
+    size = c_size_t()
+    table.call(op, *about, 0, None, byref(size))
+    text = create_string_buffer(size.value + 1)
+    table.call(op, *about, size.value, text, None)
+    return text.value.decode(errors="replace").strip()
+
+
+def counted(handles: Sequence[int]) -> tuple[int, Any]:
+    """A list as two arguments. OpenCL insists that an empty one is NULL."""
+    return len(handles), (c_void_p * len(handles))(*handles) if handles else None
+
+
+@contextmanager
+def on_error(clean_up: Callable[[], object]) -> Iterator[None]:
+    """The block's error is the one that is raised, whatever the clean-up does."""
+    try:
+        yield
+    except DriverError:
+        with spared(), suppress(DriverError):
+            clean_up()
+        raise

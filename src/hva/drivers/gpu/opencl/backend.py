@@ -7,7 +7,7 @@ from typing import Any
 from hva.drivers.errors import DriverError, LibraryError
 from hva.drivers.gpu.backend import NULL_STREAM, Backend, Copy, Launch, Limits, Memset
 from hva.drivers.gpu.opencl import api
-from hva.drivers.gpu.opencl.calls import ask, counted, create
+from hva.drivers.gpu.opencl.api import ask, counted, create
 from hva.drivers.gpu.opencl.devices import Device, find_devices
 from hva.drivers.gpu.opencl.memory import Memory
 from hva.drivers.gpu.opencl.programs import Programs

@@ -1,7 +1,8 @@
-"""Finds an OpenCL loader, and the devices behind it."""
+"""Finds an OpenCL loader and its devices, and what PoCL needs of the machine."""
 
 import os
 import re
+import shutil
 import uuid
 from ctypes import byref, c_ubyte, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from hva.drivers.errors import LibraryError
 from hva.drivers.gpu.opencl import api
-from hva.drivers.gpu.opencl.calls import ask, ask_text
+from hva.drivers.gpu.opencl.api import ask, ask_text
 from hva.drivers.library import Library
 from hva.drivers.table import Table
 from hva.model.facts import CpuPlatform, RuntimeGpu
@@ -122,3 +123,18 @@ def _bundled_loaders() -> list[str]:
         # The loader asks for it by its bare name, which finds it only if it is loaded already.
         Library([str(pocl)], _OVERRIDE).address_of("clIcdGetPlatformIDsKHR")
     return [str(file) for file in home.glob(".libs/libOpenCL*")]
+
+
+def cache_problem() -> str:
+    """Empty if PoCL can make its folder, or write to it."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", "/tmp") + "/.cache"
+    cache = Path(os.environ.get("POCL_CACHE_DIR") or f"{home}/pocl").absolute()
+    nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+    return "" if writable else f"PoCL can't write its cache, {cache}; set POCL_CACHE_DIR"
+
+
+def require_linker(platform: CpuPlatform) -> None:
+    """Raises LibraryError if the platform could not run a kernel."""
+    if "pocl" in find_devices(platform)[0].text(api.CL_DEVICE_VERSION).lower() and not shutil.which("ld"):
+        raise LibraryError("PoCL links kernels with `ld`, which is not on PATH; install binutils and libc6-dev")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import Copy, Memset
 from hva.drivers.gpu.opencl import api
-from hva.drivers.gpu.opencl.calls import create, on_error
+from hva.drivers.gpu.opencl.api import create, on_error
 from hva.drivers.gpu.opencl.streams import Stream
 from hva.drivers.table import Table
 

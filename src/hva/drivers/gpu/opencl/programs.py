@@ -8,7 +8,7 @@ from ctypes import byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p, size
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.backend import Argument, Launch
 from hva.drivers.gpu.opencl import api
-from hva.drivers.gpu.opencl.calls import ask, ask_text, counted, create
+from hva.drivers.gpu.opencl.api import ask, ask_text, counted, create
 from hva.drivers.gpu.opencl.devices import Device
 from hva.drivers.gpu.opencl.memory import Memory
 from hva.drivers.gpu.opencl.streams import Stream

@@ -10,7 +10,7 @@ from typing import Any
 from hva.drivers.call_hooks import spared
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.opencl import api
-from hva.drivers.gpu.opencl.calls import ask, counted, create, on_error
+from hva.drivers.gpu.opencl.api import ask, counted, create, on_error
 from hva.drivers.table import Table
 
 

@@ -12,7 +12,7 @@ from typing import Literal
 from hva.drivers.gpu.sim.devices import Device
 from hva.drivers.gpu.sim.resources import Context, Resource
 from hva.drivers.gpu.sim.status import RefusalError, Status, require
-from hva.drivers.memfd import memory_file
+from hva.drivers.linux import memory_file
 from hva.drivers.native import native
 
 Kind = Literal["device", "pinned", "registered", "managed"]

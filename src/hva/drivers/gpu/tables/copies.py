@@ -1,14 +1,34 @@
-"""Copies and memsets. HIP takes a copy's direction as an argument, and CUDA has a function for each."""
+"""Copies and memsets, singly and in batches, and advice about where managed memory should lie."""
 
-from ctypes import POINTER, c_int, c_size_t, c_ubyte, c_uint, c_void_p
+from ctypes import POINTER, Structure, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 
 from hva.drivers.gpu.tables._declare import constant, function
+from hva.drivers.gpu.tables.virtual import Location
 
 _COPY = [c_void_p, c_void_p, c_size_t]
 _HIP_PEER_COPY = [c_void_p, c_int, c_void_p, c_int, c_size_t]
 _CUDA_PEER_COPY = [c_void_p, c_void_p, c_void_p, c_void_p, c_size_t]
 
+
+class CUmemcpyAttributes(Structure):
+    _fields_ = (
+        ("srcAccessOrder", c_int),
+        ("srcLocHint", Location),
+        ("dstLocHint", Location),
+        ("flags", c_uint),
+    )
+
+
+_SIZES = POINTER(c_size_t)
+# Targets, sources, sizes and their count.
+_COPIES = [POINTER(c_void_p), POINTER(c_void_p), _SIZES, c_size_t]
+# Then attributes, the first copy that each is for, and their count.
+_BATCH = [*_COPIES, POINTER(CUmemcpyAttributes), _SIZES, c_size_t]
+_RANGE = [c_void_p, c_size_t]
+
+
 DECLARATIONS = [
+    # Copies and memsets. HIP takes a copy's direction as an argument, and CUDA has a function for each.
     function("memcpy", [*_COPY, c_int], hip="hipMemcpy"),
     function("memcpy_async", [*_COPY, c_int, c_void_p], hip="hipMemcpyAsync"),
     constant("h2d", hip=("hipMemcpyHostToDevice", 1)),
@@ -34,4 +54,46 @@ DECLARATIONS = [
     function("peer_disable", [c_int], hip="hipDeviceDisablePeerAccess"),
     function("peer_disable", [c_void_p], cuda="cuCtxDisablePeerAccess"),
     function("peer_query", [POINTER(c_int), c_int, c_int], hip="hipDeviceCanAccessPeer", cuda="cuDeviceCanAccessPeer"),
+    # Advice about managed memory, copies in batches, and single facts about a pointer.
+    function(
+        "memcpy_batch",
+        [*_COPIES, c_void_p, _SIZES, c_size_t, _SIZES, c_void_p],
+        hip="hipMemcpyBatchAsync",
+        since={"hip": (7, 1)},
+    ),
+    # CUDA 13 no longer says which copy it refuses.
+    function(
+        "memcpy_batch",
+        [*_BATCH, _SIZES, c_void_p],
+        cuda="cuMemcpyBatchAsync",
+        since={"cuda": (12, 8)},
+        until={"cuda": (13, 0)},
+    ),
+    function("memcpy_batch.plain", [*_BATCH, c_void_p], cuda="cuMemcpyBatchAsync_v2", since={"cuda": (13, 0)}),
+    constant("read_in_stream_order", cuda=("CU_MEMCPY_SRC_ACCESS_ORDER_STREAM", 1), since={"cuda": (12, 8)}),
+    function("advise", [*_RANGE, c_int, c_int], hip="hipMemAdvise", cuda="cuMemAdvise", until={"cuda": (13, 0)}),
+    function("advise.location", [*_RANGE, c_int, Location], cuda="cuMemAdvise_v2", since={"cuda": (13, 0)}),
+    constant("set_read_mostly", hip=("hipMemAdviseSetReadMostly", 1), cuda=("CU_MEM_ADVISE_SET_READ_MOSTLY", 1)),
+    function(
+        "range_attribute",
+        [POINTER(c_int), c_size_t, c_int, *_RANGE],
+        hip="hipMemRangeGetAttribute",
+        cuda="cuMemRangeGetAttribute",
+    ),
+    constant(
+        "is_read_mostly", hip=("hipMemRangeAttributeReadMostly", 1), cuda=("CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY", 1)
+    ),
+    function("pointer_size", [c_void_p, POINTER(c_size_t)], hip="hipMemPtrGetInfo"),
+    function("pointer_attribute.one", [c_void_p, c_int, c_void_p], hip="hipPointerGetAttribute"),
+    constant(
+        "pointer_buffer_id", hip=("HIP_POINTER_ATTRIBUTE_BUFFER_ID", 7), cuda=("CU_POINTER_ATTRIBUTE_BUFFER_ID", 7)
+    ),
+    constant(
+        "pointer_range_start",
+        hip=("HIP_POINTER_ATTRIBUTE_RANGE_START_ADDR", 11),
+        cuda=("CU_POINTER_ATTRIBUTE_RANGE_START_ADDR", 11),
+    ),
+    constant(
+        "pointer_range_size", hip=("HIP_POINTER_ATTRIBUTE_RANGE_SIZE", 12), cuda=("CU_POINTER_ATTRIBUTE_RANGE_SIZE", 12)
+    ),
 ]

@@ -1,10 +1,33 @@
-"""Modules, their kernels and globals, and the plain launch."""
+"""Modules and linked code, their kernels and variables, and the plain launch."""
 
+from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
 
 from hva.drivers.gpu.tables._declare import constant, function
+from hva.drivers.table import Convention
+
+
+class _Unreported(Convention):
+    """The function reports no error. What it has got wrong shows when the symbol is used."""
+
+    fallible = False
+
+    def __init__(self, ctype: Any = None) -> None:
+        self.ctype = ctype
+
+    def code(self, result: Any, args: Sequence[Any]) -> int:
+        return 0
+
+
+# The binary, the symbol, and its name on the host and on the device.
+_NAMED = [c_void_p, c_void_p, c_char_p, c_char_p]
+_OPTIONS = [c_void_p, c_void_p, c_uint]
+_SYMBOL_COPY = [c_void_p, c_void_p, c_size_t, c_size_t, c_int]
+
 
 DECLARATIONS = [
+    # Modules, their kernels and globals, and the plain launch.
     function("module_load", [POINTER(c_void_p), c_void_p], hip="hipModuleLoadData", cuda="cuModuleLoadData"),
     function("module_load.file", [POINTER(c_void_p), c_char_p], hip="hipModuleLoad", cuda="cuModuleLoad"),
     function("module_unload", [c_void_p], hip="hipModuleUnload", cuda="cuModuleUnload"),
@@ -41,4 +64,22 @@ DECLARATIONS = [
         hip=("hipFuncAttributeMaxDynamicSharedMemorySize", 8),
         cuda=("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES", 8),
     ),
+    # Kernels and variables that are linked into a program, and known by a symbol that belongs to no device.
+    function("register_binary", [c_void_p], hip="__hipRegisterFatBinary", returns=_Unreported(c_void_p)),
+    function("register_kernel", [*_NAMED, c_uint, *[c_void_p] * 5], hip="__hipRegisterFunction", returns=_Unreported()),
+    function(
+        "register_variable", [*_NAMED, c_int, c_size_t, c_int, c_int], hip="__hipRegisterVar", returns=_Unreported()
+    ),
+    function("library_load", [POINTER(c_void_p), c_void_p, *_OPTIONS, *_OPTIONS], cuda="cuLibraryLoadData"),
+    function("library_kernel", [POINTER(c_void_p), c_void_p, c_char_p], cuda="cuLibraryGetKernel"),
+    function(
+        "symbol_function",
+        [POINTER(c_void_p), c_void_p],
+        hip="hipGetFuncBySymbol",
+        cuda="cuKernelGetFunction",
+        since={"hip": (6, 2)},
+    ),
+    function("symbol_address", [POINTER(c_void_p), POINTER(c_size_t), c_void_p, c_char_p], cuda="cuLibraryGetGlobal"),
+    function("memcpy.to_symbol", _SYMBOL_COPY, hip="hipMemcpyToSymbol"),
+    function("memcpy.from_symbol", _SYMBOL_COPY, hip="hipMemcpyFromSymbol"),
 ]

@@ -1,9 +1,11 @@
-"""Virtual memory: physical allocations, the addresses that they are mapped at, and the handles that share them."""
+"""Virtual memory: physical allocations, their mappings and shared handles, and multicast objects."""
 
-from ctypes import POINTER, Structure, c_int, c_size_t, c_ubyte, c_ulonglong, c_ushort, c_void_p
+from ctypes import POINTER, Structure, c_int, c_size_t, c_ubyte, c_uint, c_ulonglong, c_ushort, c_void_p
 from typing import Any
 
-from hva.drivers.gpu.tables._declare import Row, constant, function, struct
+from hva.drivers.gpu.tables._declare import Row, Versions, constant, function, struct
+
+_SINCE: Versions = {"cuda": (12, 1)}
 
 
 class Location(Structure):
@@ -43,7 +45,17 @@ def _both(op: str, name: str, args: list[Any]) -> Row:
 
 _HANDLE = POINTER(c_void_p)
 
+
+class CUmulticastObjectProp(Structure):
+    _fields_ = (("numDevices", c_uint), ("size", c_size_t), ("handleTypes", c_ulonglong), ("flags", c_ulonglong))
+
+
+def _call(op: str, name: str, args: list[Any]) -> Row:
+    return function(f"multicast_{op}", args, cuda=f"cuMulticast{name}", since=_SINCE)
+
+
 DECLARATIONS = [
+    # Virtual memory: physical allocations, the addresses that they are mapped at, and the handles that share them.
     struct("allocation", hip=hipMemAllocationProp, cuda=CUmemAllocationProp),
     struct("access", hip=hipMemAccessDesc, cuda=CUmemAccessDesc),
     # A `c_void_p` stands for a pointer to either vendor's struct.
@@ -140,4 +152,14 @@ DECLARATIONS = [
     constant("out_of_memory", hip=("hipErrorOutOfMemory", 2), cuda=("CUDA_ERROR_OUT_OF_MEMORY", 2)),
     constant("not_permitted", cuda=("CUDA_ERROR_NOT_PERMITTED", 800)),
     constant("not_supported", hip=("hipErrorNotSupported", 801), cuda=("CUDA_ERROR_NOT_SUPPORTED", 801)),
+    # Multicast objects, which only CUDA has.
+    struct("multicast", cuda=CUmulticastObjectProp, since=_SINCE),
+    _call("granularity", "GetGranularity", [POINTER(c_size_t), POINTER(CUmulticastObjectProp), c_int]),
+    _call("create", "Create", [POINTER(c_void_p), POINTER(CUmulticastObjectProp)]),
+    _call("add", "AddDevice", [c_void_p, c_int]),
+    _call("bind.memory", "BindMem", [c_void_p, c_size_t, c_void_p, c_size_t, c_size_t, c_ulonglong]),
+    _call("bind.address", "BindAddr", [c_void_p, c_size_t, c_void_p, c_size_t, c_ulonglong]),
+    _call("unbind", "Unbind", [c_void_p, c_int, c_size_t, c_size_t]),
+    constant("multicast_minimum", cuda=("CU_MULTICAST_GRANULARITY_MINIMUM", 0), since=_SINCE),
+    constant("has_multicast", cuda=("CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED", 132), since=_SINCE),
 ]

@@ -1,8 +1,7 @@
 import pytest
 
 from hva.drivers.errors import LibraryError
-from hva.drivers.gpu.kernels import hiprtc, image, source, units
-from hva.drivers.gpu.kernels.sources import stamp
+from hva.drivers.gpu.kernels import hiprtc, image, source, stamp, units
 
 
 @pytest.mark.parametrize("unit", units())

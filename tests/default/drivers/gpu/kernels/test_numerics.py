@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from hva.kit.gpu.arithmetic import exact_product, reduction, reductions
-from hva.kit.gpu.replicas import Replicas, verify_everywhere
+from hva.kit.gpu.numerics import Replicas, exact_product, reduction, reductions, verify_everywhere
 from hva.kit.numbers import NUMBERS, OPERATIONS
 from support.gpu import on_gpu
 

@@ -4,7 +4,7 @@ from ctypes import byref, c_int, c_void_p
 
 import pytest
 
-from hva.drivers.gpu.sim.exports import EXPORTS, Out
+from hva.drivers.gpu.sim.library import EXPORTS, Out
 from hva.drivers.gpu.sim.status import Status
 from support.sim import Sim, status_of
 

@@ -6,7 +6,7 @@ from ctypes import addressof, c_uint32, c_uint64
 
 import pytest
 
-from hva.drivers.gpu.kernels.sources import FOLDER
+from hva.drivers.gpu.kernels import FOLDER
 from hva.drivers.gpu.sim import runner
 from hva.drivers.gpu.sim.status import RefusalError
 from hva.drivers.library import Library

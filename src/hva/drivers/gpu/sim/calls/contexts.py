@@ -1,4 +1,4 @@
-"""Which device a thread works on: HIP's current device, and CUDA's contexts."""
+"""HIP's current device, CUDA's contexts, and their limits."""
 
 import socket
 from pathlib import Path
@@ -7,11 +7,18 @@ from hva.drivers.gpu.sim import variants
 from hva.drivers.gpu.sim.calls.devices import attribute
 from hva.drivers.gpu.sim.devices import Device
 from hva.drivers.gpu.sim.driver import Driver
-from hva.drivers.gpu.sim.exports import Address, Int, Optional64, Out32, Out64, Unsigned, export
+from hva.drivers.gpu.sim.library import Address, Int, Optional64, Out32, Out64, Size, Unsigned, export
+from hva.drivers.gpu.sim.memory import round_up
 from hva.drivers.gpu.sim.resources import Context
 from hva.drivers.gpu.sim.status import RefusalError, Status, require, require_flags
 
 CU_COMPUTEMODE_EXCLUSIVE_PROCESS = 3
+
+CU_LIMIT_STACK_SIZE = hipLimitStackSize = 0
+
+_DEFAULT = 1024
+_LARGEST = {"hip": (128 << 10) - 16, "cuda": 512 << 10}
+
 
 attribute(lambda *_: CU_COMPUTEMODE_EXCLUSIVE_PROCESS * variants.has("exclusive-process"), cuda=("COMPUTE_MODE", 20))
 
@@ -135,3 +142,23 @@ def destroy(driver: Driver, handle: Address) -> None:
     context.references = 0
     if driver.thread.contexts[-1:] == [context]:
         driver.thread.contexts.pop()
+
+
+class _Stacks(dict[Context, int]):
+    """The limits that have been set."""
+
+
+def _context(driver: Driver, limit: int) -> Context:
+    require(limit == CU_LIMIT_STACK_SIZE, f"limit {limit} is not simulated", Status.UNSUPPORTED_LIMIT)
+    return driver.context()
+
+
+@export(hip="hipDeviceSetLimit", cuda="cuCtxSetLimit")
+def set_limit(driver: Driver, limit: Int, size: Size) -> None:
+    require(size <= _LARGEST[driver.api], f"no thread can have {size} B of stack")
+    driver.state(_Stacks)[_context(driver, limit)] = round_up(size, 16)
+
+
+@export(hip="hipDeviceGetLimit", cuda="cuCtxGetLimit")
+def get_limit(driver: Driver, out: Out64, limit: Int) -> None:
+    out.set(driver.state(_Stacks).get(_context(driver, limit), _DEFAULT))

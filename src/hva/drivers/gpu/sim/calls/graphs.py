@@ -6,13 +6,12 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from hva.drivers.gpu.sim.calls.events import Event, record_on
-from hva.drivers.gpu.sim.calls.kernels import kernel_work
-from hva.drivers.gpu.sim.calls.linked import kernel_of
-from hva.drivers.gpu.sim.calls.streams import CU_STREAM_CAPTURE_MODE_RELAXED, host_work
+from hva.drivers.gpu.sim.calls.launches import kernel_work
+from hva.drivers.gpu.sim.calls.modules import kernel_of
+from hva.drivers.gpu.sim.calls.streams import CU_STREAM_CAPTURE_MODE_RELAXED, Event, host_work, record_on
 from hva.drivers.gpu.sim.driver import Driver
-from hva.drivers.gpu.sim.exports import Address, Int, Optional64, Out32, Out64, Size, Unsigned, export
 from hva.drivers.gpu.sim.graphs import Capture, Captures, Graph, Node, Step, step_of
+from hva.drivers.gpu.sim.library import Address, Int, Optional64, Out32, Out64, Size, Unsigned, export
 from hva.drivers.gpu.sim.resources import Operation, Resource, Stream, Work
 from hva.drivers.gpu.sim.status import RefusalError, Status, require, require_flags
 from hva.drivers.gpu.tables.graphs import CUDA_KERNEL_NODE_PARAMS, hipKernelNodeParams

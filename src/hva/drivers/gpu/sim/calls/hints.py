@@ -6,10 +6,10 @@ import weakref
 from hva.drivers.gpu.sim import variants
 from hva.drivers.gpu.sim.calls.copies import copy
 from hva.drivers.gpu.sim.driver import Driver
-from hva.drivers.gpu.sim.exports import Address, Int, Out32, Out64, Size, export
+from hva.drivers.gpu.sim.library import Address, Int, Out32, Out64, Size, export
 from hva.drivers.gpu.sim.memory import Region
 from hva.drivers.gpu.sim.status import Status, require
-from hva.drivers.gpu.tables.hints import CUmemcpyAttributes
+from hva.drivers.gpu.tables.copies import CUmemcpyAttributes
 from hva.drivers.gpu.tables.virtual import Location
 
 CU_MEM_ADVISE_SET_READ_MOSTLY = hipMemAdviseSetReadMostly = 1

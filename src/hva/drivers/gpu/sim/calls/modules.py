@@ -1,14 +1,17 @@
-"""Modules, their kernels and their globals. The code is always the runner's; an image only says which unit."""
+"""Modules, fat binaries and libraries, with their kernels and globals. The code is always the runner's."""
 
 import ctypes
 import os
+import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hva.drivers.gpu.kernels.sources import Signature, module_globals, signatures, stamp, units
+from hva.drivers.gpu.kernels import Signature, module_globals, signatures, stamp, units
+from hva.drivers.gpu.sim import variants
+from hva.drivers.gpu.sim.calls.copies import hip_copy
 from hva.drivers.gpu.sim.devices import MAX_BLOCK
 from hva.drivers.gpu.sim.driver import Driver
-from hva.drivers.gpu.sim.exports import Address, Int, Optional64, Out32, Out64, Text, export
+from hva.drivers.gpu.sim.library import Address, Int, Optional64, Out32, Out64, Size, Text, Unsigned, export
 from hva.drivers.gpu.sim.memory import Region
 from hva.drivers.gpu.sim.resources import Context, Resource
 from hva.drivers.gpu.sim.runner import RUNNER
@@ -17,6 +20,9 @@ from hva.drivers.gpu.sim.status import RefusalError, Status, require
 CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK = HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK = 0
 CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = 1
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = hipFuncAttributeMaxDynamicSharedMemorySize = 8
+
+_HIP_WRAPPER = (0x48495046, 1)
+_BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -127,3 +133,137 @@ def set_attribute(driver: Driver, handle: Address, number: Int, value: Int) -> N
     require(number == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, f"attribute {number} can't be set")
     require(0 <= value <= driver.model.shared_opt_in, f"a block can't have {value} B of shared memory")
     kernel.max_shared = value
+
+
+@dataclass(eq=False, kw_only=True)
+class Binary(Resource):
+    image: bytes
+    modules: dict[Context, Module] = field(default_factory=dict)
+    callers_to_release: bool = False
+
+    def module(self, driver: Driver) -> Module:
+        context = driver.context()
+        if context not in self.modules or self.modules[context].handle not in driver.resources:
+            self.modules[context] = driver.get(Module, load_image(driver, self.image))
+            self.modules[context].callers_to_release = False
+        return self.modules[context]
+
+
+class Symbols(dict[int, tuple[Binary, str]]):
+    """What each host symbol, or each kernel of a library, stands for."""
+
+
+def _meaning(driver: Driver, symbol: int) -> tuple[Module, str]:
+    if symbol not in driver.state(Symbols):
+        raise RefusalError(Status.INVALID_HANDLE, f"{symbol:#x} is no symbol", hip=Status.INVALID_VALUE)
+    binary, name = driver.state(Symbols)[symbol]
+    return binary.module(driver), name
+
+
+def kernel_by_symbol(driver: Driver, symbol: int) -> Kernel:
+    return kernel_named(driver, *_meaning(driver, symbol))
+
+
+def kernel_of(driver: Driver, handle: int) -> Kernel:
+    """For the calls that take a symbol or a function."""
+    return kernel_by_symbol(driver, handle) if handle in driver.state(Symbols) else driver.get(Kernel, handle)
+
+
+@export(hip="__hipRegisterFatBinary")
+def register_binary(driver: Driver, wrapper: Address) -> Address:
+    magic, version, bundle = struct.unpack("<IIQ", ctypes.string_at(wrapper, 16))
+    require((magic, version) == _HIP_WRAPPER and ctypes.string_at(bundle, len(_BUNDLE)) == _BUNDLE, "no fat binary")
+    at, images = bundle + len(_BUNDLE) + 8, {}
+    for _ in range(ctypes.c_uint64.from_address(at - 8).value):
+        offset, size, length = (ctypes.c_uint64 * 3).from_address(at)
+        images[ctypes.string_at(at + 24, length).decode()] = ctypes.string_at(bundle + offset, size)
+        at += 24 + length
+    target = f"hipv4-amdgcn-amd-amdhsa--{variants.amd_arch()}"
+    image = next((code for name, code in images.items() if name.startswith(target)), b"")
+    return driver.add(Binary(context=None, image=image)).handle
+
+
+@export(hip="__hipRegisterFunction")
+def register_kernel(
+    driver: Driver,
+    binary: Address,
+    symbol: Address,
+    on_host: Text,
+    name: Text,
+    limit: Unsigned,
+    thread: Address,
+    block: Address,
+    block_size: Address,
+    grid_size: Address,
+    warp: Address,
+) -> None:
+    driver.state(Symbols)[symbol] = driver.get(Binary, binary), (name or b"").decode()
+
+
+@export(hip="__hipRegisterVar")
+def register_variable(
+    driver: Driver,
+    binary: Address,
+    symbol: Address,
+    name: Text,
+    on_device: Text,
+    external: Int,
+    size: Size,
+    constant: Int,
+    is_global: Int,
+) -> None:
+    driver.state(Symbols)[symbol] = driver.get(Binary, binary), (name or b"").decode()
+
+
+@export(cuda="cuLibraryLoadData")
+def load_library(
+    driver: Driver,
+    out: Out64,
+    image: Text,
+    jit_options: Address,
+    jit_values: Address,
+    jit_count: Unsigned,
+    options: Address,
+    values: Address,
+    count: Unsigned,
+) -> None:
+    require(image, "the image is NULL")
+    require(not jit_count and not count, "options are not simulated", Status.NOT_SUPPORTED)
+    out.set(driver.add(Binary(context=None, image=image or b"")).handle)
+
+
+@export(cuda="cuLibraryGetKernel")
+def library_kernel(driver: Driver, out: Out64, handle: Address, text: Text) -> None:
+    """It loads nothing. The kernel's first use in a context does."""
+    binary, name = driver.get(Binary, handle), (text or b"").decode(errors="replace")
+    unit = unit_of(binary.image)
+    require(name in signatures(unit), f"{unit} has no kernel {name}", Status.NOT_FOUND)
+    symbol = driver.add(Resource(context=None, callers_to_release=False)).handle
+    driver.state(Symbols)[symbol] = binary, name
+    out.set(symbol)
+
+
+@export(cuda="cuLibraryGetGlobal")
+def library_global(driver: Driver, address: Optional64, size: Optional64, handle: Address, name: Text) -> None:
+    get_global(driver, address, size, driver.get(Binary, handle).module(driver).handle, name)
+
+
+@export(hip="hipGetFuncBySymbol", cuda="cuKernelGetFunction")
+def function_by_symbol(driver: Driver, out: Out64, symbol: Address) -> None:
+    out.set(kernel_by_symbol(driver, symbol).handle)
+
+
+def _variable(driver: Driver, symbol: int, size: int, offset: int) -> int:
+    module, name = _meaning(driver, symbol)
+    require(name in module.globals and offset + size <= module.globals[name].size, f"the range is not within {name}")
+    return module.globals[name].address + offset
+
+
+@export(hip="hipMemcpyToSymbol")
+def copy_to_symbol(driver: Driver, symbol: Address, source: Address, size: Size, offset: Size, kind: Int) -> None:
+    hip_copy(driver, _variable(driver, symbol, size, offset), source, size, kind)
+
+
+@export(hip="hipMemcpyFromSymbol")
+def copy_from_symbol(driver: Driver, target: Address, symbol: Address, size: Size, offset: Size, kind: Int) -> None:
+    hip_copy(driver, target, _variable(driver, symbol, size, offset), size, kind)

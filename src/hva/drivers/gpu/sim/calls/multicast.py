@@ -18,10 +18,10 @@ from hva.drivers.gpu.sim.calls.virtual import (
 )
 from hva.drivers.gpu.sim.devices import Device
 from hva.drivers.gpu.sim.driver import Driver
-from hva.drivers.gpu.sim.exports import Address, Int, Out64, Size, export
+from hva.drivers.gpu.sim.library import Address, Int, Out64, Size, export
 from hva.drivers.gpu.sim.memory import unmap
 from hva.drivers.gpu.sim.status import Status, require, require_flags
-from hva.drivers.gpu.tables.multicast import CUmulticastObjectProp
+from hva.drivers.gpu.tables.virtual import CUmulticastObjectProp
 
 attribute(since((0, 0), (12, 1), whole_gpu=True), cuda=("MULTICAST_SUPPORTED", 132))
 

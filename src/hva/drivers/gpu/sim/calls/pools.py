@@ -6,11 +6,11 @@ from hva.drivers.gpu.sim.calls.devices import attribute
 from hva.drivers.gpu.sim.calls.virtual import CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_LOCATION_TYPE_DEVICE
 from hva.drivers.gpu.sim.devices import Device
 from hva.drivers.gpu.sim.driver import Driver
-from hva.drivers.gpu.sim.exports import Address, Int, Out64, Size, Unsigned, export
+from hva.drivers.gpu.sim.library import Address, Int, Out64, Size, Unsigned, export
 from hva.drivers.gpu.sim.memory import Region
 from hva.drivers.gpu.sim.resources import Resource, Work
 from hva.drivers.gpu.sim.status import RefusalError, Status, require
-from hva.drivers.gpu.tables.pools import CUmemPoolProps
+from hva.drivers.gpu.tables.memory import CUmemPoolProps
 
 CU_MEMPOOL_ATTR_RELEASE_THRESHOLD = hipMemPoolAttrReleaseThreshold = 4
 CU_MEMPOOL_ATTR_USED_MEM_CURRENT = hipMemPoolAttrUsedMemCurrent = 7

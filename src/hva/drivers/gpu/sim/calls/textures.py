@@ -7,7 +7,7 @@ from hva.drivers.gpu.sim import variants
 from hva.drivers.gpu.sim.calls.copies import locate
 from hva.drivers.gpu.sim.calls.devices import attribute
 from hva.drivers.gpu.sim.driver import Driver
-from hva.drivers.gpu.sim.exports import Address, Out64, export
+from hva.drivers.gpu.sim.library import Address, Out64, export
 from hva.drivers.gpu.sim.resources import Resource
 from hva.drivers.gpu.sim.status import Status, require
 from hva.drivers.gpu.tables.textures import CUDA_RESOURCE_DESC, CUDA_TEXTURE_DESC, hipResourceDesc

@@ -7,7 +7,7 @@ from hva.drivers.gpu.sim import variants
 from hva.drivers.gpu.sim.calls.devices import Answer, attribute
 from hva.drivers.gpu.sim.devices import Device, release_of
 from hva.drivers.gpu.sim.driver import Driver
-from hva.drivers.gpu.sim.exports import Address, Int, Out64, Size, export
+from hva.drivers.gpu.sim.library import Address, Int, Out64, Size, export
 from hva.drivers.gpu.sim.memory import PAGE, Pages, Region, fill_with_junk, unmap
 from hva.drivers.gpu.sim.resources import Context, Resource
 from hva.drivers.gpu.sim.status import RefusalError, Status, require, require_flags

@@ -3,7 +3,7 @@
 from itertools import permutations
 
 from hva.gate.selection import time_limit
-from hva.kit.gpu.pairs import nvlinks, pci_link, peer_pairs, unlike_siblings
+from hva.kit.gpu.peers import nvlinks, pci_link, peer_pairs, unlike_siblings
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 from hva.model.topology import PciPath

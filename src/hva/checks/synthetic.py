@@ -1,4 +1,4 @@
-"""Every way in which a check on one rank can end."""
+"""Checks that misbehave on purpose, to test the harness: every way in which one rank or a pair can end."""
 
 import ctypes
 import os
@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from hva.kit.check import check
-from hva.kit.outcomes import Mismatch, Skip
+from hva.kit.outcomes import Mismatch, NoPart, Skip, expect_equal
+from hva.kit.peer import Peer
 from hva.model.messages import RESULT_DESCRIPTOR
 
 _HANG_LIMIT_S = 2
@@ -86,3 +87,34 @@ def hangs_with_a_child() -> None:
 
 def _leave_no_core() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+@check("syn2_barrier", category="synthetic")
+def ranks_learn_each_others_number(peer: Peer) -> None:
+    """The channel that every two-rank check rests on carries values both ways."""
+    peer.barrier()
+    expect_equal(peer.exchange(peer.rank), 1 - peer.rank, "the other rank's number")
+
+
+@check("syn2_r0fail_r1pass", category="synthetic")
+def only_rank_0_fails(peer: Peer) -> None:
+    """A failure and a pass reduce to a failure."""
+    peer.barrier()
+    if peer.rank == 0:
+        raise Mismatch("failed on purpose")
+
+
+@check("syn2_r0pass_r1passive", category="synthetic")
+def only_rank_0_takes_part(peer: Peer) -> None:
+    """A pass and a rank that took no part reduce to a pass."""
+    if peer.rank == 1:
+        raise NoPart
+
+
+@check("syn2_hang", category="synthetic")
+def both_ranks_hang(peer: Peer) -> None:
+    """With ACCEPT_SYN_HANG set, both ranks block until a deadline ends them."""
+    if not os.environ.get("ACCEPT_SYN_HANG"):
+        raise Skip("ACCEPT_SYN_HANG is not set")
+    peer.barrier()
+    hangs()

@@ -3,7 +3,7 @@
 import pytest
 
 from hva.kit.trial import Trial
-from hva.kit.verbs.usable import USABLE_NIC
+from hva.kit.verbs.nic import USABLE_NIC
 from hva.model.facts import HostFacts, RankSlot
 from hva.model.settings import Config, Settings
 from hva.model.topology import Port, RdmaNic, Topology

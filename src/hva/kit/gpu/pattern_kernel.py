@@ -1,4 +1,4 @@
-"""Fills and verifies device memory with a kernel, so that only a tally crosses the bus."""
+"""The kernel that fills and verifies device memory, so that only a tally crosses the bus."""
 
 import ctypes
 import itertools
@@ -13,7 +13,7 @@ from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import Content, Fill, Pattern
 
 if TYPE_CHECKING:
-    from hva.kit.gpu.kernels import Kernel
+    from hva.kit.gpu.streams import Kernel
 
 WORD = 8
 

@@ -1,5 +1,6 @@
-from hva.machine.occupancy import KFD_PROCESSES, amd_load, process_name
-from hva.model.sharing import GpuLoad, GpuProcess
+from hva.machine.kfd import KFD_PROCESSES, amd_load
+from hva.machine.system import process_name
+from hva.model.occupancy import GpuLoad, GpuProcess
 from support.sysfs import KFD, Tree
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from hva.drivers.gpu.kernels.cache import cached
+from hva.drivers.gpu.kernels.hiprtc import cached
 
 
 @pytest.fixture(autouse=True)

@@ -1,1 +1,0 @@
-"""Checks that misbehave on purpose, to test the harness itself."""
