@@ -23,3 +23,20 @@ def test_neither_the_tests_nor_the_commands_that_they_start_see_the_pci_bus():
 def test_no_vendors_library_loads(library):
     with pytest.raises(LibraryError, match="hidden-from-the-tests"):
         library.address_of("main")
+
+
+def test_a_real_run_does_not_import_the_simulator(hva):
+    source = """
+        import sys
+        from hva import check
+
+        @check(category="site/x")
+        def in_a_worker():
+            assert "hva.kit.gpudirect.routes" in sys.modules
+            assert "hva.drivers.gpu.sim" not in sys.modules
+    """
+    flags = "--checks", hva.write("site.py", source), "--filter-category", "site/*"
+    run = hva(*flags, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert run.with_status("pass") == {"in_a_worker"}, run.stdout
+    assert "hva.agent.supervisor" in run.stderr
+    assert "hva.drivers.gpu.sim" not in run.stderr

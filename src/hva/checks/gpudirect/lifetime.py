@@ -12,8 +12,8 @@ from hva.model.gpudirect import CATEGORY
 from hva.model.units import KiB
 
 _ROUNDS = 100
-# More rounds would only repeat the simulator's code.
-_SIMULATED_ROUNDS = 3
+# A stand-in is slow, and more rounds would only repeat the same calls.
+_STAND_IN_ROUNDS = 3
 _SIZE = 132 * KiB
 _IN_FLIGHT = 8
 
@@ -29,7 +29,7 @@ def regions_come_and_go_under_traffic(gpu: Gpu, nic: Nic, meter: Meter) -> None:
     """A job registers and frees its own buffers while others are in use, and an abort frees some that still are."""
     size, qp = gpu.size(_SIZE), nic.loopback()[0]
     source, lasting = nic.region(size), gpu_region(gpu, nic, size)
-    for tag in range(_SIMULATED_ROUNDS if gpu.runtime.simulated else _ROUNDS):
+    for tag in range(_STAND_IN_ROUNDS if gpu.stands_in else _ROUNDS):
         source.fill(Pattern(tag))
         with gpu.trial.scope():
             passing = gpu_region(gpu, nic, size)

@@ -5,7 +5,7 @@ from hva.kit.faults import drop, fail, flip_bit
 from hva.kit.gpu import Gpu
 from hva.kit.gpu.flags import Spinner, expect_woken, set_value, stream_values, wait_value
 from hva.kit.gpudirect import gpu_region, reachable, register, why_unreachable
-from hva.kit.gpudirect.routes import pci_path_of
+from hva.kit.gpudirect.routes import pci_tree_of
 from hva.kit.meter import Meter
 from hva.kit.needs import lacks_hardware, need
 from hva.kit.outcomes import NotCovered
@@ -70,15 +70,15 @@ def running_kernel_sees_a_flushed_write(gpu: Gpu, nic: Nic, meter: Meter) -> Non
 
 
 def next_nearest(gpu: Gpu, nic: Nic) -> NicPort | Unmet:
-    """Of the NICs like ours, the nearest that is not the GPU's nearest. A simulated GPU is nearest to its rank's."""
-    trial, path = gpu.trial, pci_path_of(gpu)
+    """Returns the second-nearest NIC to the GPU, among those of the same model as the rank's."""
+    path, topology = pci_tree_of(gpu)
     rails = [
         rail
-        for rail in fabric_rails(trial.facts.topology, trial.settings.config)
+        for rail in fabric_rails(topology, gpu.trial.settings.config)
         if rail.port.active and not rail.nic.withheld_by and rail.port.gids
         if rail.kind == nic.rail.kind
     ]
-    own = [nic.rail] if gpu.runtime.simulated else nearest(path, rails)
+    own = nearest(path, rails)
     if not own:
         return lacks_hardware(f"no NIC is known to be nearest to GPU {gpu.ordinal}")
     others = [rail for rail in rails if rail.nic not in [each.nic for each in own]]
@@ -87,7 +87,9 @@ def next_nearest(gpu: Gpu, nic: Nic) -> NicPort | Unmet:
 
 def _domain_on(nic: Nic, rail: NicPort) -> Domain:
     gid = job_gid(rail.port, nic.trial.facts.topology.environ)
-    return nic if rail == nic.rail or not gid else Domain(Port(nic.trial, rail.nic.name, rail.port.number, gid.index))
+    if str(rail) == str(nic.rail) or not gid:
+        return nic
+    return Domain(Port(nic.trial, rail.nic.name, rail.port.number, gid.index))
 
 
 @need("gpudirect.another_nic", after=[FLAG_MEMORY])

@@ -1,6 +1,5 @@
 """Calls that a GPU advertises and then refuses: when that is harmless, and what usually causes it."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -8,7 +7,6 @@ from typing import Literal
 from hva.diagnose.table import finding
 from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
-from hva.drivers.gpu.sim import variants
 from hva.kit.gpu.fixture import Gpu
 from hva.machine.files import Root
 
@@ -48,8 +46,8 @@ def excuse_for_dmabuf(gpu: Gpu) -> str | None:
 
 def excuse_for_advice(gpu: Gpu) -> str | None:
     """gVisor passes read-mostly advice on to NVIDIA's driver only from 2026."""
-    in_gvisor = variants.has("gvisor") if gpu.runtime.simulated else os.uname().version == _GVISOR_BUILD
-    return "no advice: gVisor refuses it" if gpu.api == "cuda" and in_gvisor else None
+    in_gvisor = gpu.api == "cuda" and gpu.context.driver.host.kernel_build() == _GVISOR_BUILD
+    return "no advice: gVisor refuses it" if in_gvisor else None
 
 
 @contextmanager

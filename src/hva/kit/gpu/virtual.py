@@ -1,10 +1,8 @@
 """Virtual memory (VMM), which is created, mapped and granted in separate steps, as NCCL and RCCL allocate theirs."""
 
 import ctypes
-import errno
 import mmap
 import os
-import platform
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +31,6 @@ _MAP_NORESERVE = 0x4000
 
 virtual_memory = advertises("has_vmm", "virtual memory management")
 
-_GET_MEMPOLICY = {"x86_64": 239, "aarch64": 236, "ppc64le": 260}
 _HOST_NUMA_BY_DEFAULT_SINCE = (12, 6)
 
 
@@ -212,17 +209,9 @@ def host_numa_allocations(gpu: Gpu) -> Unmet | None:
         return lacks_software("virtual memory on a NUMA node takes CUDA 12.2")
     if capability(gpu, "has_host_numa_vmm") == 0:
         return lacks_hardware("the device has no virtual memory on NUMA nodes")
-    if not gpu.runtime.simulated and _numa_calls_are_forbidden():
+    if gpu.context.driver.host.forbids_numa_calls():
         return Unmet("withheld", "this container forbids the NUMA system calls; give it CAP_SYS_NICE")
     return None
-
-
-def _numa_calls_are_forbidden() -> bool:
-    number = _GET_MEMPOLICY.get(platform.machine())
-    if number is None:
-        return False
-    failed = ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, (number, 0, 0, 0, 0, 0)))
-    return bool(failed) and ctypes.get_errno() == errno.EPERM
 
 
 def numa_nodes_of_gpus(gpu: Gpu) -> list[int]:

@@ -1,4 +1,4 @@
-"""What a check uses to put a NIC to work on a GPU's memory. docs/extend/api.md introduces it."""
+"""The tools with which a check has a NIC read and write GPU memory. docs/extend/api.md introduces it."""
 
 from hva.kit.gpudirect.regions import GpuRegion, gpu_region, register
 from hva.kit.gpudirect.routes import advertised_routes, reachable, why_unreachable

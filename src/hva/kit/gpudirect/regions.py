@@ -1,4 +1,4 @@
-"""Memory of a GPU's that is registered with a NIC. A kernel fills it and a kernel reads it."""
+"""GPU memory that is registered with a NIC. A kernel fills it and a kernel reads it."""
 
 from dataclasses import dataclass
 
@@ -18,8 +18,9 @@ from hva.model.units import format_size
 
 @dataclass(frozen=True)
 class GpuRegion(Region):
-    """As a `HostRegion`, in whole 32-bit words. A copy engine might see what a kernel's caches hide, so none is used.
+    """A registered region like `HostRegion`, in whole 32-bit words, that only kernels fill and read.
 
+    A copy engine might see what a kernel's caches hide, so none is used.
     Filling and reading are no part of what is checked, so no fault touches them.
     """
 
@@ -36,11 +37,11 @@ class GpuRegion(Region):
 
     @property
     def buffer(self) -> Buffer:
-        """The same bytes as the GPU names them."""
+        """Returns the same bytes as a buffer of the GPU."""
         return self.whole.part(self.address - self.whole.address, self.size)
 
     def fill(self, content: Content) -> None:
-        """The data is in the GPU's memory when this returns."""
+        """Writes the content, and waits until it is in the GPU's memory."""
         self._copy(self.buffer, self._mirror_with(content))
 
     def expect(self, content: Content, what: str = "") -> None:
@@ -73,7 +74,7 @@ def gpu_region(
     route: Route | None = None,
     access: Access = USUAL_ACCESS,
 ) -> GpuRegion:
-    """New memory of this kind, registered by this route or by the first that is advertised.
+    """Allocates memory of this kind, and registers it by this route or by the first that is advertised.
 
     The check needs `reachable(memory, route)`. It takes twice `size` of the GPU's memory.
     """
@@ -101,7 +102,7 @@ def register(
 
 
 def over(gpu: Gpu, buffer: Buffer, registered: Region, memory: Memory, route: Route) -> GpuRegion:
-    """Gives a buffer that `register` has registered its kernel."""
+    """Returns a `GpuRegion` over a buffer that `register` has registered."""
     with spared():
         mirror, stream = gpu.alloc(buffer.size), gpu.stream()
     return GpuRegion(

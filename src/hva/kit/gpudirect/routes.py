@@ -5,7 +5,6 @@ from pathlib import Path
 
 from hva.drivers.call_hooks import spared
 from hva.drivers.errors import DriverError
-from hva.drivers.gpu.sim import variants
 from hva.drivers.verbs.tables import MLX5
 from hva.kit.gpu import Buffer, Gpu, exported
 from hva.kit.gpu.buffers import with_guards
@@ -23,13 +22,13 @@ from hva.machine.pci import are_on_different_nodes, share_a_switch
 from hva.machine.system import is_amd_zen
 from hva.model.gpudirect import Memory, Route
 from hva.model.spec import Unmet
-from hva.model.topology import PciPath
+from hva.model.topology import PciPath, Topology
 from hva.model.units import KiB, MiB
 from hva.placement.job_settings import nccl_number
 from hva.placement.scope import devices_of
 
 # The constant that asks for each kind of pinned memory.
-PINNED_FLAGS: dict[Memory, str | None] = {
+_PINNED_FLAGS: dict[Memory, str | None] = {
     "host_default": None,
     "host_wc": "pinned_write_combined",
     "host_coherent": "pinned_coherent",
@@ -44,11 +43,11 @@ _SYS_LEVEL = 4
 
 
 def allocate(gpu: Gpu, memory: Memory, size: int) -> Buffer:
-    """Poisoned. On CUDA, `finegrain` is ordinary device memory, which NCCL uses for the same ends."""
+    """Allocates poisoned memory. On CUDA `finegrain` is ordinary device memory, which NCCL uses for the same ends."""
     total = with_guards(size)
-    total += 0 if gpu.stands_in else -total % _GPU_PAGE
-    if memory in PINNED_FLAGS:
-        flag = PINNED_FLAGS[memory]
+    total += -total % _GPU_PAGE
+    if memory in _PINNED_FLAGS:
+        flag = _PINNED_FLAGS[memory]
         base = gpu.context.alloc_pinned(total, gpu.context.driver[flag] if flag else 0)
         return gpu.adopt("pinned", base, size, POISON, gpu.backend.free_pinned)
     if memory == "managed":
@@ -60,7 +59,7 @@ def allocate(gpu: Gpu, memory: Memory, size: int) -> Buffer:
 
 
 def reachable(memory: Memory = "device", route: Route | None = None) -> Need:
-    """The need for the rank's NIC to be offered such memory by this route, or by any of the usual ones."""
+    """Returns the need for the rank's NIC to be offered such memory by this route, or by any usual one."""
     after = [hip_or_cuda, kernels]
     if route == "data_direct":
         after.append(symbol(MLX5, "mlx5dv_reg_dmabuf_mr", DATA_DIRECT))
@@ -76,7 +75,7 @@ def advertised_routes(gpu: Gpu, domain: Domain, memory: Memory = "device") -> li
 
 
 def why_unreachable(gpu: Gpu, domain: Domain, memory: Memory = "device", route: Route | None = None) -> Unmet | None:
-    """As `reachable`, for any GPU and any NIC of the host. The back end is HIP or CUDA."""
+    """Judges `reachable` for any GPU and any NIC of the host. The back end must be HIP or CUDA."""
     if route:
         key = ("gpudirect", gpu.runtime.backend, gpu.ordinal, domain.port.device, memory, route)
         return warm(key, lambda: _why_no_memory(gpu, memory) or _why_no_route(gpu, domain, memory, route))
@@ -90,14 +89,20 @@ def why_unreachable(gpu: Gpu, domain: Domain, memory: Memory = "device", route: 
 
 
 def export_of(memory: Memory, route: Route) -> exported.Route:
-    """The call that makes the dma-buf."""
+    """Returns which call makes the dma-buf."""
     if route != "dmabuf_v1":
         return "v2_pcie"
     return "range" if memory == "virtual" else "v1"
 
 
-def pci_path_of(gpu: Gpu) -> PciPath | None:
-    return next((device.path for device in devices_of(gpu.trial.facts) if device.ordinal == gpu.ordinal), None)
+def pci_tree_of(gpu: Gpu) -> tuple[PciPath | None, Topology]:
+    """Returns the GPU's place in the PCI tree, and the topology that has the NICs' places in the same tree."""
+    facts = gpu.context.driver.host.with_pci_tree(gpu.trial.facts)
+    return next((device.path for device in devices_of(facts) if device.ordinal == gpu.ordinal), None), facts.topology
+
+
+def _files(gpu: Gpu) -> Root:
+    return gpu.context.driver.host.files()
 
 
 def _why_no_memory(gpu: Gpu, memory: Memory) -> Unmet | None:
@@ -108,14 +113,14 @@ def _why_no_memory(gpu: Gpu, memory: Memory) -> Unmet | None:
         return unless_advertised(gpu, "has_fine_grain", "fine-grained memory") if memory == "finegrain" else None
     if memory == "managed":
         return lacks_by_design("CUDA supports no RDMA on managed memory, whose pages move")
-    if (flag := PINNED_FLAGS.get(memory)) and not gpu.context.driver.knows(flag):
+    if (flag := _PINNED_FLAGS.get(memory)) and not gpu.context.driver.knows(flag):
         return lacks_by_design("CUDA's pinned memory has no choice of coherence")
     return None
 
 
 def _why_no_route(gpu: Gpu, domain: Domain, memory: Memory, route: Route) -> Unmet | None:
-    on_gpu = memory not in (*PINNED_FLAGS, "managed")
-    if on_gpu and not gpu.runtime.simulated and route != "data_direct" and (unmet := _why_no_path(gpu, domain)):
+    on_gpu = memory not in (*_PINNED_FLAGS, "managed")
+    if on_gpu and route != "data_direct" and (unmet := _why_no_path(gpu, domain)):
         return unmet
     if route == "regmr":
         if not on_gpu:
@@ -123,53 +128,55 @@ def _why_no_route(gpu: Gpu, domain: Domain, memory: Memory, route: Route) -> Unm
         return _why_no_peer_memory(gpu) or _why_nic_takes_none(gpu, domain, memory)
     kind: exported.Memory = "device" if on_gpu else "managed" if memory == "managed" else "pinned"
     unmet = exported.why_no_dmabuf(gpu, export_of(memory, route), kind) or why_no_dmabuf_registration(domain)
-    if unmet or gpu.runtime.simulated:
+    if unmet:
         return unmet
     if gpu.api == "hip":
-        option = option_that_amd_dmabuf_lacks(Root())
+        option = option_that_amd_dmabuf_lacks(_files(gpu))
         return lacks_software(f"the kernel was built without {option}, which a dma-buf takes") if option else None
     return None if route == "dmabuf_v1" else _why_not_over_pcie(gpu, domain, route)
 
 
 def _paths(gpu: Gpu, domain: Domain) -> tuple[PciPath | None, PciPath | None]:
-    nic = gpu.trial.facts.topology.nic(domain.port.device)
-    return pci_path_of(gpu), nic.path if nic else None
+    path, topology = pci_tree_of(gpu)
+    nic = topology.nic(domain.port.device)
+    return path, nic.path if nic else None
 
 
 def _why_no_path(gpu: Gpu, domain: Domain) -> Unmet | None:
-    """Between sockets, a healthy CPU may refuse one device's access to another. NCCL goes through the host there."""
-    if domain.port.limits.vendor_id in SOFT_ROCE:
+    """Excuses a software NIC, and one on another socket.
+
+    A healthy CPU may refuse one device's access to another across sockets, and NCCL goes through the host there.
+    """
+    if domain.port.limits.vendor_id in SOFT_ROCE and not gpu.stands_in:  # A stand-in's memory is the host's.
         return lacks_hardware(f"{domain.port} is software, which reaches only the host's memory")
     level = gpu.trial.facts.topology.environ.get("NCCL_NET_GDR_LEVEL")
     demanded = level == "SYS" or (parse_number(level) or 0) >= _SYS_LEVEL
-    if demanded or not are_on_different_nodes(*_paths(gpu, domain)) or warm("AMD Zen", lambda: is_amd_zen(Root())):
+    if demanded or not are_on_different_nodes(*_paths(gpu, domain)):
+        return None
+    if warm("AMD Zen", lambda: is_amd_zen(_files(gpu))):
         return None
     apart = f"{domain.port} and GPU {gpu.ordinal} are on different NUMA nodes"
     return lacks_hardware(f"{apart}, where NCCL uses GPUDirect only with NCCL_NET_GDR_LEVEL=SYS")
 
 
 def _why_no_peer_memory(gpu: Gpu) -> Unmet | None:
-    if gpu.runtime.simulated:
-        # Its memory is the host's pages, which any NIC can pin.
-        loaded = not variants.has("no-peer-memory")
-    elif gpu.api == "cuda" and (unmet := unless_advertised(gpu, "has_gpudirect", "GPUDirect RDMA")):
+    if gpu.api == "cuda" and (unmet := unless_advertised(gpu, "has_gpudirect", "GPUDirect RDMA")):
         return unmet
-    else:
-        vendor = "amd" if gpu.api == "hip" else "nvidia"
-        loaded = warm(("peer memory", vendor), lambda: has_peer_memory(Root(), vendor))
+    vendor = "amd" if gpu.api == "hip" else "nvidia"
+    loaded = warm(("peer memory", vendor), lambda: has_peer_memory(_files(gpu), vendor))
     return None if loaded else lacks_software("no peer-memory module is loaded")
 
 
 def _why_nic_takes_none(gpu: Gpu, domain: Domain, memory: Memory) -> Unmet | None:
     """Excuses a NIC whose driver ignores peer memory, where jobs take a dma-buf and so never meet its refusal."""
-    if gpu.runtime.simulated or not jobs_prefer_dmabuf(gpu) or _why_no_route(gpu, domain, memory, "dmabuf_v1"):
+    if not _jobs_prefer_dmabuf(gpu) or _why_no_route(gpu, domain, memory, "dmabuf_v1"):
         return None
-    ignored = driver_ignores_peer_memory(gpu, domain)
+    ignored = _driver_ignores_peer_memory(gpu, domain)
     return lacks_software(f"{domain.port}'s driver takes no peer memory; jobs use a dma-buf") if ignored else None
 
 
 def _why_unpinnable(gpu: Gpu, memory: Memory) -> Unmet | None:
-    """CUDA doesn't promise that a NIC can have its write-combined memory. The mapping says whether one can."""
+    """Excuses write-combined memory that CUDA has mapped as I/O: CUDA doesn't promise that a NIC can use it."""
     if gpu.api != "cuda" or memory != "host_wc":
         return None
     with spared(), gpu.trial.scope():
@@ -179,9 +186,9 @@ def _why_unpinnable(gpu: Gpu, memory: Memory) -> Unmet | None:
 
 
 def _why_not_over_pcie(gpu: Gpu, domain: Domain, route: Route) -> Unmet | None:
-    """Such a GPU's link to its CPU carries no PCIe, so only a function beside the GPU can use that mapping."""
+    """Excuses a NIC that isn't beside the GPU. Such a GPU's link to its CPU carries no PCIe traffic."""
     if route == "data_direct":
-        ours = Root().resolve(f"/sys/bus/pci/devices/{gpu.device.bdf}") or ""
+        ours = _files(gpu).resolve(f"/sys/bus/pci/devices/{gpu.device.bdf}") or ""
         beside = _pci_root(ours) == _pci_root(data_direct_path(domain))
     else:
         beside = share_a_switch(*_paths(gpu, domain))
@@ -192,13 +199,16 @@ def _pci_root(path: str) -> str | None:
     return next((part for part in path.split("/") if part.startswith("pci")), None)
 
 
-def jobs_prefer_dmabuf(gpu: Gpu) -> bool:
-    """Where a NIC has both routes, NCCL takes the dma-buf unless it is told not to. RCCL must be told to."""
+def _jobs_prefer_dmabuf(gpu: Gpu) -> bool:
+    """Returns whether jobs take a dma-buf where a NIC has both routes. NCCL does by default, and RCCL if told to."""
     return bool(nccl_number(gpu.trial.facts.topology.environ, "NCCL_DMABUF_ENABLE", int(gpu.api == "cuda")))
 
 
-def driver_ignores_peer_memory(gpu: Gpu, domain: Domain) -> bool:
-    """No file tells, so this tries: such a driver takes the GPU's address for a bad one. NVIDIA's own must take it."""
+def _driver_ignores_peer_memory(gpu: Gpu, domain: Domain) -> bool:
+    """Tries one registration, because no file tells whether a NIC's driver has opted in to peer memory.
+
+    One that hasn't refuses the GPU's address as a bad one. NVIDIA's own driver must accept it.
+    """
     if domain.port.limits.vendor_id in NVIDIA:
         return False
     with spared(), gpu.trial.scope():

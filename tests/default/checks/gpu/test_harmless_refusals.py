@@ -22,6 +22,7 @@ ADVICE = "Mem_Advise_Info"
     ("machine", "environment", "status", "why"),
     [
         ("no-host-numa", {}, "na", "/dev/shm"),
+        ("numa-calls-forbidden", {}, "na", "CAP_SYS_NICE"),
         ("numa-node-empty", {"CUDA_VISIBLE_DEVICES": "1,3"}, "na", "/dev/shm"),
         ("numa-node-empty", {"NCCL_CUMEM_HOST_ENABLE": "0"}, "na", "NCCL_CUMEM_HOST_ENABLE=0"),
         ("numa-node-empty", {"NCCL_CUMEM_ENABLE": "0"}, "na", "NCCL_CUMEM_ENABLE=0"),

@@ -4,9 +4,12 @@ import errno
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from hva.checks.gpudirect.visibility import next_nearest
 from hva.drivers.errors import DriverError
+from hva.drivers.gpu.hipcuda.driver import load
+from hva.drivers.gpu.host import Host
 from hva.kit.gpudirect import routes, why_unreachable
 from hva.kit.needs import lacks_hardware
 from hva.machine.gpudirect import is_io_mapping
@@ -38,19 +41,22 @@ class Named(SimpleNamespace):
 
 @pytest.fixture
 def ask(monkeypatch):
-    def ask(api, question, *, files=None, gpus=2, nic=0, vendor=0x02C9, dmabuf=True, change=None, **environ):
+    def ask(api, question, *, files=None, gpus=2, nic=0, vendor=0x02C9, dmabuf=True, change=None, sim=False, **environ):
         tree, answers = node(gpus, "amd" if api == "hip" else "nvidia", **environ), []
         if change:
             change(tree)
-        monkeypatch.setattr(routes, "Root", lambda: tree.root().changed(files or {}))
+        host = Host()
+        host.files = lambda: tree.root().changed(files or {})
+        if not sim:
+            monkeypatch.setattr(load(f"sim-{api}"), "host", host)
         monkeypatch.setattr(routes, "warm", lambda key, make: make())
         monkeypatch.setattr(
             routes, "why_no_dmabuf_registration", lambda _: None if dmabuf else lacks_hardware("old NIC")
         )
 
         def body(gpu):
-            gpu.trial.facts = facts = tree.facts()
-            gpu.runtime = SimpleNamespace(backend=gpu.runtime.backend, simulated=False)
+            gpu.trial.facts = facts = replace(tree.facts(), runtime=gpu.runtime) if sim else tree.facts()
+            gpu.stands_in = sim
             gpu.device, rail = facts.runtime.devices[0], all_rails(facts.topology)[nic]
             port = Named(device=rail.nic.name, limits=SimpleNamespace(vendor_id=vendor))
             answers.append(question(gpu, SimpleNamespace(port=port, rail=rail)))
@@ -135,7 +141,7 @@ def test_a_nic_may_ignore_the_hosts_peer_memory_only_if_jobs_take_a_dmabuf(ask, 
 def test_data_direct_is_for_the_gpu_under_the_same_root(ask, monkeypatch, beside):
     def question(gpu, nic):
         other = gpu.trial.facts.runtime.devices[beside].bdf
-        path = routes.Root().resolve(f"/sys/bus/pci/devices/{other}").removeprefix("/sys")
+        path = gpu.context.driver.host.files().resolve(f"/sys/bus/pci/devices/{other}").removeprefix("/sys")
         monkeypatch.setattr(routes, "data_direct_path", lambda _: path)
         return why_unreachable(gpu, nic, "device", "data_direct")
 
@@ -150,6 +156,23 @@ def test_the_other_nic_is_the_next_nearest_if_there_is_one(ask):
 def test_the_other_nic_is_no_card_of_another_model_which_may_be_on_another_network(ask):
     other = ask("hip", next_nearest, gpus=4, nic=1, change=lambda tree: tree.nic("front", device=0xA2DC))
     assert other.nic.name == "mlx5_1"
+
+
+@pytest.mark.parametrize("api", ["hip", "cuda"])
+@pytest.mark.parametrize("route", ["regmr", "dmabuf_v1", "dmabuf_v2_pcie"])
+def test_the_simulators_own_host_has_each_route_even_for_a_software_nic(ask, api, route):
+    def question(gpu, nic):
+        nic.register = lambda address, size: None
+        return why_unreachable(gpu, nic, "device", route)
+
+    assert ask(api, question, sim=True, nic=1, vendor=0xFFFFFF) is None
+
+
+def test_the_simulators_own_host_has_a_second_nearest_nic_and_can_lack_peer_memory(ask, monkeypatch):
+    assert ask("hip", next_nearest, sim=True).nic.name == "mlx5_1"
+    monkeypatch.setenv("HVA_SIM_MACHINE", "no-peer-memory")
+    unmet = ask("hip", lambda gpu, nic: why_unreachable(gpu, nic, "device", "regmr"), sim=True)
+    assert unmet.reason == NO_MODULE
 
 
 def test_only_a_mapping_with_the_io_flag_cannot_be_pinned():

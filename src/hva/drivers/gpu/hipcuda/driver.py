@@ -10,6 +10,7 @@ from typing import Any
 from hva.drivers.call_hooks import spared
 from hva.drivers.gpu import libraries
 from hva.drivers.gpu.hipcuda.effects import EFFECTS, lies
+from hva.drivers.gpu.host import Host
 from hva.drivers.gpu.tables import Constant, Function, Layout, Vendor, Version, declarations
 from hva.drivers.table import Table
 from hva.model.facts import RuntimeGpu
@@ -31,10 +32,11 @@ _WITHOUT_JIT = ("CUDA_DISABLE_PTX_JIT", "CUDA_DISABLE_JIT")
 
 
 class Driver:
-    def __init__(self, vendor: Vendor, address_of: Callable[[str], int | None]) -> None:
+    def __init__(self, vendor: Vendor, address_of: Callable[[str], int | None], host: Host | None = None) -> None:
         declared = declarations(vendor)
         self.vendor = vendor
         self.address_of = address_of
+        self.host = host or Host()
         self._constants = {each.key: each for each in declared if isinstance(each, Constant)}
         self.structs = {each.key: each.ctype for each in declared if isinstance(each, Layout)}
         self.table = Table(
@@ -139,8 +141,9 @@ def load(backend: str) -> Driver:
         os.environ.pop(name, None)
     if backend.startswith("sim-"):
         from hva.drivers.gpu.sim import address_of
+        from hva.drivers.gpu.sim.host import SimulatedHost
 
-        return Driver(vendor, address_of(vendor))
+        return Driver(vendor, address_of(vendor), SimulatedHost(vendor))
     return Driver(vendor, (libraries.hip() if vendor == "hip" else libraries.cuda()).address_of)
 
 

@@ -15,6 +15,7 @@ Variant = Literal[
     "fabric-unserved",
     "descriptor-by-value",
     "fabric-manager-restarted",
+    "numa-calls-forbidden",
     "numa-node-empty",
     "no-dmabuf-export",
     "no-host-numa",

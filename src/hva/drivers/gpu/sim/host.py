@@ -1,0 +1,57 @@
+"""The kernel and the PCI tree around the simulated GPUs."""
+
+from msgspec.structs import replace
+
+from hva.drivers.gpu.host import Host
+from hva.drivers.gpu.sim import variants
+from hva.drivers.gpu.sim.devices import COUNT, Device
+from hva.drivers.gpu.sim.status import Api
+from hva.machine.files import Entry, Link, Root
+from hva.model.facts import HostFacts
+from hva.model.topology import PciGpu, PciPath, Switch
+
+_PEER_MEMORY_MODULES = {
+    "hip": "/sys/kernel/mm/memory_peers/amdkfd/version",
+    "cuda": "/sys/module/nvidia_peermem/version",
+}
+_DOMAIN = f"{Device.pci_domain:04x}"
+# GB/s of every link.
+_BANDWIDTH = 64.0
+
+
+class SimulatedHost(Host):
+    """A host that is built for GPUDirect. Each GPU has a PCIe switch of its own, and one switch joins those."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+
+    def files(self) -> Root:
+        files: dict[str, Entry | str] = {
+            "/proc/sys/kernel/osrelease": "simulated",
+            "/boot/config-simulated": "CONFIG_PCI_P2PDMA=y\nCONFIG_DMABUF_MOVE_NOTIFY=y",
+        }
+        if not variants.has("no-peer-memory"):
+            files[_PEER_MEMORY_MODULES[self._api]] = "1.0"
+        for address in (Device(self._api, index).pci_address.lower() for index in range(COUNT)):
+            files[f"/sys/devices/pci{_DOMAIN}:00/{address}/numa_node"] = "0"
+            files[f"/sys/bus/pci/devices/{address}"] = Link(f"../../../devices/pci{_DOMAIN}:00/{address}")
+        return Root(None, files)
+
+    def with_pci_tree(self, facts: HostFacts) -> HostFacts:
+        """Puts the host's real NICs beside the simulated GPUs in turn: the first beside GPU 0, and so on."""
+        listed, vendor = facts.runtime.devices, "amd" if self._api == "hip" else "nvidia"
+        gpus = (PciGpu(bdf=gpu.bdf or "", vendor=vendor, path=_path(index)) for index, gpu in enumerate(listed))
+        nics = (replace(nic, path=_path(index % len(listed))) for index, nic in enumerate(facts.topology.nics))
+        topology = replace(facts.topology, gpus=tuple(gpus), nics=tuple(nics))
+        return replace(facts, topology=topology, runtime=replace(facts.runtime, backend=self._api))
+
+    def kernel_build(self) -> str:
+        return "#1 SMP Sun Jan 10 15:06:54 PST 2016" if variants.has("gvisor") else "#1 SMP simulated"
+
+    def forbids_numa_calls(self) -> bool:
+        return variants.has("numa-calls-forbidden")
+
+
+def _path(ordinal: int) -> PciPath:
+    switches = Switch(f"{_DOMAIN}:01:00.0", _BANDWIDTH), Switch(f"{_DOMAIN}:02:{ordinal:02x}.0", _BANDWIDTH)
+    return PciPath(switches=switches, bandwidth=_BANDWIDTH, numa_node=0)
