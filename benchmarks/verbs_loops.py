@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks.timing import figure, in_turns
 from hva.drivers.native import address_of, clock, libc_function, native
-from hva.drivers.verbs.loops import Answer, GiveUp, Host, RingState
+from hva.drivers.verbs.loops import GiveUp, HostCalls, PingPongReply, RingState
 from hva.drivers.verbs.structs import SendWr
 from hva.measure.ratios import paired_ratio
 
@@ -26,11 +26,11 @@ def figures() -> Iterator[str]:
     requests = (SendWr * DEPTH)()
     addresses = (ctypes.c_void_p * DEPTH)(*map(ctypes.addressof, requests))
     state = RingState(address_of(provider.null_post), address_of(provider.null_poll), 0, 0, addresses, DEPTH, 1)
-    host = ctypes.byref(Host(clock(), libc_function("sched_yield"), GiveUp(lambda waited: True)))
+    host = ctypes.byref(HostCalls(clock(), libc_function("sched_yield"), GiveUp(lambda waited: True)))
     ring, times, loops = ctypes.pointer(state), (ctypes.c_uint64 * (OPERATIONS + 1))(), native()
     arms = {
         "stream": lambda total: loops.hva_verbs_stream(host, ring, total, total),
-        "ping-pong": lambda _: loops.hva_verbs_turns(host, ring, ctypes.byref(Answer()), 1, OPERATIONS, times),
+        "ping-pong": lambda _: loops.hva_verbs_turns(host, ring, ctypes.byref(PingPongReply()), 1, OPERATIONS, times),
         "posting": lambda _: loops.hva_verbs_blocks(host, ctypes.byref(ring), 1, BLOCK, OPERATIONS // BLOCK, times),
     }
 

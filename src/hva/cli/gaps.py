@@ -12,7 +12,7 @@ from hva.cli.parser import Parser
 from hva.files.saved import read_report
 from hva.files.storage import write_atomically
 from hva.gaps.coverage import recorded_calls
-from hva.gaps.names import Kind, kind_of, plain
+from hva.gaps.names import Kind, base_name, kind_of
 from hva.gaps.proposals import Proposals, of_kind, only_for_cuda, propose
 from hva.gaps.scan import scan
 from hva.model.errors import UsageError
@@ -45,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
 
     reports = [read_report(path) for path in arguments.from_report]
     recorded, uncounted = recorded_calls(Settings(site_files=site_files(arguments.checks)), reports)
-    sites, notes = scan(arguments.path, {plain(call) for calls in recorded.values() for call in calls})
+    sites, notes = scan(arguments.path, {base_name(call) for calls in recorded.values() for call in calls})
     if arguments.kind == "hip" and (unbuilt := only_for_cuda(sites)):
         notes.append(f"left out, as only a CUDA build compiles them: {', '.join(unbuilt)}")
     sites = of_kind(sites, arguments.kind)

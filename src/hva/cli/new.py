@@ -9,7 +9,7 @@ from hva.agent.catalogue import load_builtin
 from hva.cli import streams
 from hva.cli.parser import Parser
 from hva.files.storage import decode_text, read_input, write_atomically
-from hva.gaps.proposals import Item, Proposals
+from hva.gaps.proposals import Proposal, Proposals
 from hva.gaps.skeleton import skeleton
 from hva.gate.conditions import parse_when
 from hva.gate.policy_csv import parse_policy
@@ -59,7 +59,7 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _item(path: str, name: str) -> Item:
+def _item(path: str, name: str) -> Proposal:
     try:
         items = msgspec.json.decode(read_input(path, "proposals file", 64 * MiB), type=Proposals).items
         item = next((item for item in items if name in (item.id, item.call)), None)

@@ -70,7 +70,7 @@ _HIP_TWINS = {
 }
 
 
-def plain(name: str) -> str:
+def base_name(name: str) -> str:
     """The name without the suffix that tells its versions apart: `cuMemAlloc_v2` is `cuMemAlloc`."""
     return name if name.startswith("hsa_") else _VARIANT.sub("", name, count=1)
 

@@ -9,8 +9,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from hva.gaps.names import Kind, exercised_as, hip_twin, kind_of, plain
-from hva.gaps.scan import Site
+from hva.gaps.names import Kind, base_name, exercised_as, hip_twin, kind_of
+from hva.gaps.scan import CallSite
 from hva.gate.conditions import compare_versions
 
 _NEARBY_LINES = 20
@@ -29,7 +29,7 @@ _ADVICE = {
 }
 
 
-class Item(Struct, frozen=True, kw_only=True):
+class Proposal(Struct, frozen=True, kw_only=True):
     call: str
     kind: Kind
     status: Literal["COVERED", "PROPOSE"]
@@ -50,10 +50,10 @@ class Proposals(Struct, frozen=True, kw_only=True):
     source: str
     covered: int
     total: int
-    items: tuple[Item, ...]
+    items: tuple[Proposal, ...]
 
 
-def of_kind(sites: Sequence[Site], kind: Kind | None) -> list[Site]:
+def of_kind(sites: Sequence[CallSite], kind: Kind | None) -> list[CallSite]:
     """Under `hip`, CUDA's names count as what they are translated to, unless only a CUDA build compiles them."""
     if kind == "hip":
         sites = [site for site in sites if not _takes_cuda(site)]
@@ -61,24 +61,24 @@ def of_kind(sites: Sequence[Site], kind: Kind | None) -> list[Site]:
     return [site for site in sites if kind in (None, kind_of(site.name))]
 
 
-def only_for_cuda(sites: Sequence[Site]) -> list[str]:
+def only_for_cuda(sites: Sequence[CallSite]) -> list[str]:
     """The GPU calls that `of_kind` leaves out under `hip`."""
     kept = {site.name for site in of_kind(sites, "hip")}
     return sorted({site.name for site in sites if kind_of(site.name) != "verbs" and hip_twin(site.name) not in kept})
 
 
-def _takes_cuda(site: Site) -> bool:
+def _takes_cuda(site: CallSite) -> bool:
     """A HIP build leaves CUDA's version macros undefined, which `#if` takes for 0."""
     return any(term.startswith("cuda>") for term in site.guards)
 
 
-def propose(source: str, sites: Sequence[Site], recorded: Mapping[str, Collection[str]]) -> Proposals:
+def propose(source: str, sites: Sequence[CallSite], recorded: Mapping[str, Collection[str]]) -> Proposals:
     """`sites` are in file order. `recorded` gives the symbols that each check called."""
     callers: dict[str, set[str]] = defaultdict(set)
     for check_id, symbols in recorded.items():
         for symbol in symbols:
-            callers[plain(symbol)].add(check_id)
-    by_name: dict[str, list[Site]] = defaultdict(list)
+            callers[base_name(symbol)].add(check_id)
+    by_name: dict[str, list[CallSite]] = defaultdict(list)
     around: dict[str, Counter[str]] = defaultdict(Counter)
     for index, site in enumerate(sites):
         by_name[site.name].append(site)
@@ -89,9 +89,9 @@ def propose(source: str, sites: Sequence[Site], recorded: Mapping[str, Collectio
     return Proposals(source=source, covered=covered, total=len(items), items=tuple(items))
 
 
-def _item(name: str, sites: Sequence[Site], around: Counter[str], callers: set[str]) -> Item:
+def _item(name: str, sites: Sequence[CallSite], around: Counter[str], callers: set[str]) -> Proposal:
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
-    return Item(
+    return Proposal(
         call=name,
         kind=kind_of(name),
         status="COVERED" if callers else "PROPOSE",
@@ -105,7 +105,7 @@ def _item(name: str, sites: Sequence[Site], around: Counter[str], callers: set[s
     )
 
 
-def _when(sites: Sequence[Site], subject: str) -> list[str]:
+def _when(sites: Sequence[CallSite], subject: str) -> list[str]:
     """The loosest condition under which the library makes the call."""
     guards = [_only(site.guards, subject) if kind_of(site.name) != "verbs" else frozenset() for site in sites]
     terms = set(frozenset.intersection(*guards))
@@ -121,5 +121,5 @@ def _only(guards: frozenset[str], subject: str) -> frozenset[str]:
     return frozenset(term for term in guards if term.startswith(subject))
 
 
-def _is_near(site: Site, other: Site) -> bool:
+def _is_near(site: CallSite, other: CallSite) -> bool:
     return other.name != site.name and other.path == site.path and abs(other.line - site.line) <= _NEARBY_LINES

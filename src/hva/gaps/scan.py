@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hva.files.storage import decode_text, read_input
-from hva.gaps.names import API_NAME, exercised_as, may_be_call, plain
+from hva.gaps.names import API_NAME, base_name, exercised_as, may_be_call
 from hva.model.errors import UsageError
 from hva.model.units import MiB
 
@@ -50,7 +50,7 @@ _LARGEST_SOURCE = 64 * MiB
 _STRING_IN_BINARY = re.compile(rf"\0(?:wrap_|pfn_)?({API_NAME})(?=\0|@)".encode())
 
 
-class Guards:
+class VersionGuards:
     def __init__(self) -> None:
         # For each open `#if`: what holds in the present branch, and what will hold in each later one.
         self._open: list[tuple[list[str], list[str]]] = []
@@ -81,7 +81,7 @@ def _term(macro: str, operator: str, digits: str) -> str:
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     name: str
     path: str
     # 0 in a binary.
@@ -91,27 +91,27 @@ class Site:
 
 
 @dataclass
-class Found:
-    sites: list[Site] = field(default_factory=list)
+class ScanResult:
+    sites: list[CallSite] = field(default_factory=list)
     # The names that the source itself defines, which so may be no driver's.
     defined: set[str] = field(default_factory=set)
 
 
-def scan_source(text: str, path: str, found: Found) -> None:
+def scan_source(text: str, path: str, found: ScanResult) -> None:
     if not _ANY_NAME.search(text):
         return
     python = path.endswith((".py", ".pyx", ".pxd"))
-    guards, line, counted = Guards(), 1, 0
+    guards, line, counted = VersionGuards(), 1, 0
     for token in (_PYTHON_TOKENS if python else _C_TOKENS).finditer(text):
         if token.lastgroup == "condition":
             guards.follow(token["directive"], token["condition"])
         elif token.lastgroup == "name" and may_be_call(token["name"]):
-            name, role = plain(_INTERNAL.sub(r"\1_", token["name"])), _role(token, text, python)
+            name, role = base_name(_INTERNAL.sub(r"\1_", token["name"])), _role(token, text, python)
             if role == "definition":
                 found.defined.add(name)
             elif role == "call":
                 line, counted = line + text.count("\n", counted, token.start()), token.start()
-                found.sites.append(Site(name, path, line, guards.terms))
+                found.sites.append(CallSite(name, path, line, guards.terms))
 
 
 def _role(token: re.Match[str], text: str, python: bool) -> str | None:
@@ -129,13 +129,13 @@ def _role(token: re.Match[str], text: str, python: bool) -> str | None:
     return "definition" if defines and not token["wrapper"] and not stands_in else None
 
 
-def scan(path: str, known: Collection[str]) -> tuple[list[Site], list[str]]:
+def scan(path: str, known: Collection[str]) -> tuple[list[CallSite], list[str]]:
     """The call sites, and a note on each thing that was left out.
 
     A function that the tree defines is taken for its own, unless `known` shows it to be a driver's.
     """
     root = Path(path)
-    found, unread = Found(), list[str]()
+    found, unread = ScanResult(), list[str]()
     if root.is_dir():
         files = list(_files_under(root, unread))
         sources = [file for file in files if _SOURCE.fullmatch(file.name)]
@@ -170,14 +170,14 @@ def _files_under(root: Path, unread: list[str]) -> Iterator[Path]:
         yield from (file for file in files if os.path.isfile(file) and is_new(file))  # noqa: PTH113 - never raises
 
 
-def _scan_file(file: Path, shown: str, found: Found, unread: list[str]) -> None:
+def _scan_file(file: Path, shown: str, found: ScanResult, unread: list[str]) -> None:
     shown = shown.encode(errors="replace").decode()
     try:
         with file.open("rb") as stream:
             if stream.read(4) == b"\x7fELF":
                 with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as image:
-                    names = {plain(name.decode()) for name in _STRING_IN_BINARY.findall(image)}
-                found.sites += [Site(name, shown) for name in sorted(names) if may_be_call(name)]
+                    names = {base_name(name.decode()) for name in _STRING_IN_BINARY.findall(image)}
+                found.sites += [CallSite(name, shown) for name in sorted(names) if may_be_call(name)]
                 return
         scan_source(decode_text(read_input(str(file), "source file", _LARGEST_SOURCE), shown), shown, found)
     except OSError as error:

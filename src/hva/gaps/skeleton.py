@@ -5,7 +5,7 @@ import re
 import textwrap
 
 from hva.gaps.names import kind_of
-from hva.gaps.proposals import Item
+from hva.gaps.proposals import Proposal
 from hva.views.text import one_line
 
 _TEMPLATE = '''\
@@ -43,7 +43,7 @@ _GENERAL = {
 }
 
 
-def skeleton(check_id: str, category: str, item: Item | None) -> str:
+def skeleton(check_id: str, category: str, item: Proposal | None) -> str:
     call = item.exercised_as if item else None
     device = "nic" if (kind_of(call) == "verbs" if call else category.startswith("verbs")) else "gpu"
     api = kind_of(call) if call and device == "gpu" else None
@@ -76,7 +76,7 @@ def skeleton(check_id: str, category: str, item: Item | None) -> str:
     )
 
 
-def _purpose(item: Item | None) -> str:
+def _purpose(item: Proposal | None) -> str:
     if item is None or not item.sites:
         return "Say here why a collective library needs this."
     return re.sub(r'["\\]', "_", one_line(f"The library calls {item.call}, at {item.sites[0]}."))

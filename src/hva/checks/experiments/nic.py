@@ -24,10 +24,10 @@ def port_is_as_it_was(nic: Nic) -> Observation:
     port, state = nic.port, nic.port.attributes.state
     if state != PortState.ACTIVE:
         return Observation("down", f"{port} was ACTIVE when the run began, and is {name_of(PortState, state)} now")
-    if (gid := nic.rail.port.gid(port.gid_index)) and port.address.gid.hex() != gid.value.replace(":", ""):
+    if (gid := nic.sysfs.port.gid(port.gid_index)) and port.address.gid.hex() != gid.value.replace(":", ""):
         now = str(port.address.ip) if any(port.address.gid) else "empty"
         return Observation("lost its GID", f"GID {gid.index} was {gid.address} when the run began, and is {now} now")
-    joined = (subnet for subnet, interfaces in (subnets(Root()) or {}).items() if nic.rail.port.netdev in interfaces)
+    joined = (subnet for subnet, interfaces in (subnets(Root()) or {}).items() if nic.sysfs.port.netdev in interfaces)
     return Observation("works", subnet=min(joined, default=None) if port.ethernet else None)
 
 

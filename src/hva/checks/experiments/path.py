@@ -12,7 +12,7 @@ from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import Pattern, render
 from hva.kit.peer import Peer
 from hva.kit.verbs import Domain, Nic, write
-from hva.kit.verbs.domain import facing_regions
+from hva.kit.verbs.domain import paired_regions
 from hva.kit.verbs.port import Port, mtu_bytes
 from hva.machine.counters import port_counters
 from hva.machine.files import Root
@@ -52,7 +52,7 @@ def _deliver(domain: Domain, peer: Peer, size: int) -> Delivery:
             error = str(refusal)
         if refused := max(error, peer.exchange(error)):
             raise DriverError("ibv_modify_qp", 0, refused.partition("failed with ")[2])
-        ours, theirs = facing_regions(own, peer, size)
+        ours, theirs = paired_regions(own, peer, size)
         if peer.is_initiator:
             try:
                 qp.run(write(ours, theirs))
@@ -93,7 +93,7 @@ def both_ends_have_one_mtu(nic: Nic, peer: Peer) -> Observation:
 
 @experiment("other GID")
 def another_kind_of_gid(nic: Nic, peer: Peer) -> Observation:
-    gids = sorted(nic.rail.port.gids if nic.port.ethernet else (), key=lambda gid: (gid.link_local, not gid.ipv4))
+    gids = sorted(nic.sysfs.port.gids if nic.port.ethernet else (), key=lambda gid: (gid.link_local, not gid.ipv4))
     ours = {_kind(gid): gid.index for gid in reversed(gids)}
     theirs, their_index = peer.exchange((ours, nic.port.gid_index), tuple[dict[str, int], int])
     for kind in sorted(ours.keys() & theirs.keys(), key=lambda kind: ("link-local" in kind, "v1" in kind, kind)):
@@ -136,7 +136,7 @@ def counters_follow_our_traffic(nic: Nic, peer: Peer) -> Observation:
     trial = nic.trial
     trial.settings = replace(trial.settings, config=replace(trial.settings.config, qp_retries=_NCCLS_RETRIES))
     qp = nic.connect(peer)
-    ours, theirs = facing_regions(nic, peer, 256 * KiB)
+    ours, theirs = paired_regions(nic, peer, 256 * KiB)
     place, packets_in_a_write = (nic.port.device, nic.port.number), ours.size // qp.mtu
 
     def counters() -> tuple[dict[str, int], dict[str, int]]:

@@ -49,7 +49,7 @@ def results_stay_right_under_load(gpu: Gpu) -> None:
         gpu.trial.note(f"no NIC traffic: {unmet.reason}")
     else:
         nic = gpu.trial.fixture(Nic)
-        loads[f"RDMA through {nic.rail.nic.name}"] = _rdma_loopback(nic)
+        loads[f"RDMA through {nic.sysfs.nic.name}"] = _rdma_loopback(nic)
     laps = side_by_side(loads, gpu.trial.settings.duration_s)
     gpu.trial.note("verified laps: " + ", ".join(f"{name} {count}" for name, count in laps.items()))
 

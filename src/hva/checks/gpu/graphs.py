@@ -30,11 +30,11 @@ def node_spliced_into_a_capture_keeps_the_chain(gpu: Gpu) -> None:
     write, add = gpu.kernel("write_indices"), gpu.kernel("add_constant")
     with capture(gpu, stream) as graph:
         stream.launch(write, data, data.words, 0)
-        first, spliced = _only_tip(gpu, stream), graph.add_record(event)
+        first, spliced = _only_dependency(gpu, stream), graph.add_record(event)
         graph.add_edge(first, spliced)
         continue_after(gpu, stream, spliced)
         stream.launch(add, data, data.words, 100)
-        second = _only_tip(gpu, stream)
+        second = _only_dependency(gpu, stream)
     expect_equal(graph.edges(), {(first, spliced), (spliced, second)}, "the set of edges")
     stream.wait()
     data.expect(POISON, "after a capture, which must run nothing")
@@ -46,10 +46,10 @@ def node_spliced_into_a_capture_keeps_the_chain(gpu: Gpu) -> None:
         data.expect(indices(data.words, 100), f"replay {replay}")
 
 
-def _only_tip(gpu: Gpu, stream: Stream) -> int:
-    tips = capture_info(gpu, stream).tips
-    expect_equal(len(tips), 1, "the number of nodes that the stream's next one depends on")
-    return tips[0]
+def _only_dependency(gpu: Gpu, stream: Stream) -> int:
+    dependencies = capture_info(gpu, stream).dependencies
+    expect_equal(len(dependencies), 1, "the number of nodes that the stream's next one depends on")
+    return dependencies[0]
 
 
 @check(
@@ -69,7 +69,7 @@ def host_node_runs_in_its_place_at_each_replay(gpu: Gpu) -> None:
 
     with capture(gpu, stream) as graph:
         stream.launch(write, host, host.words, 1)
-        continue_after(gpu, stream, graph.add_call(swap, capture_info(gpu, stream).tips))
+        continue_after(gpu, stream, graph.add_call(swap, capture_info(gpu, stream).dependencies))
         stream.launch(copy, after, host, host.words)
     executable = graph.instantiate()
     for replay in (1, 2):

@@ -33,9 +33,9 @@ _BLOCKS = (1, 3, 1, 1, 3, 1, 1, 3, 1, 1, 3)
 # What an importer reads at each end of each buffer.
 _MARK = 1 * KiB
 # In all, and on each GPU of the dense check.
-_PROCESSES, _CROWD = 32, 8
+_PROCESSES, _PROCESSES_PER_GPU = 32, 8
 # NVIDIA's driver starts one process at a time, which can take seconds each on a host with eight GPUs.
-_CROWD_ON_CUDA = 2
+_PROCESSES_PER_GPU_ON_CUDA = 2
 _IMPORTS = 3
 # AMD's export bug strikes now and then, so there the exchange goes on for so many rounds, or so long.
 _ROUNDS, _ROUNDS_S = 40, 20.0
@@ -142,8 +142,10 @@ def _teams(gpu: Gpu, dense: bool) -> list[list[int]]:
     ordinals = _mutual_peers(gpu)
     if not dense:
         return [ordinals]
-    crowded = gpu.trial.random("crowded GPUs").sample(ordinals, min(len(ordinals), _PROCESSES // _CROWD))
-    return [sorted(crowded)] * (_CROWD_ON_CUDA if gpu.api == "cuda" else max(2, _scaled(gpu, _CROWD)))
+    crowded = gpu.trial.random("crowded GPUs").sample(ordinals, min(len(ordinals), _PROCESSES // _PROCESSES_PER_GPU))
+    return [sorted(crowded)] * (
+        _PROCESSES_PER_GPU_ON_CUDA if gpu.api == "cuda" else max(2, _scaled(gpu, _PROCESSES_PER_GPU))
+    )
 
 
 def _scaled(gpu: Gpu, count: int) -> int:

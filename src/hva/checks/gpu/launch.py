@@ -150,7 +150,7 @@ def launch_records_its_own_event(gpu: Gpu) -> None:
     data.expect(indices(data.words, 1), "what the launch wrote")
 
 
-class _Meetings:
+class _GridBarriers:
     """Launches whose blocks all wait for each other, each with poisoned output of its own."""
 
     def __init__(self, gpu: Gpu, launches: int) -> None:
@@ -192,10 +192,10 @@ def _expect_refusal(gpu: Gpu, kernel: Kernel, blocks: int, what: str, code: int 
 )
 def launch_attributes_take_effect(gpu: Gpu) -> None:
     """NCCL groups its channels into clusters of blocks through the attributes of an extended launch."""
-    context, stream, meetings, empty = gpu.context, gpu.stream(), _Meetings(gpu, 1), linked(gpu, "empty")
-    meetings.launch(stream, with_attributes(gpu, linked(gpu, "meet_and_pass_on", "launches"), launch_cooperative=[1]))
+    context, stream, barriers, empty = gpu.context, gpu.stream(), _GridBarriers(gpu, 1), linked(gpu, "empty")
+    barriers.launch(stream, with_attributes(gpu, linked(gpu, "meet_and_pass_on", "launches"), launch_cooperative=[1]))
     stream.wait()
-    meetings.expect()
+    barriers.expect()
     together, too_many = with_attributes(gpu, empty, launch_cooperative=[1]), 1024 * gpu.limits.compute_units
     _expect_refusal(gpu, together, too_many, "a cooperative grid that can't fit", context.driver["grid_too_large"])
     if not capability(gpu, "can_cluster"):
@@ -229,7 +229,7 @@ def cooperative_launch_works_on_a_stream_that_was_idle(gpu: Gpu, meter: Meter) -
     streams = [gpu.stream() for _ in range((_hardware_queues(gpu) or 0) + 4)]
     ordinary, kernel = linked(gpu, "write_indices"), cooperative(gpu, linked(gpu, "meet_and_pass_on", "launches"))
     for cycle in range(gpu.rounds(4, 64 * KiB)):
-        meetings, marks = _Meetings(gpu, 2 * len(streams)), gpu.alloc(4 * len(streams))
+        barriers, marks = _GridBarriers(gpu, 2 * len(streams)), gpu.alloc(4 * len(streams))
         for number, stream in enumerate(streams):
             stream.launch(ordinary, marks.part(4 * number, 4), 1, number)
         if gpu.api == "hip":
@@ -237,11 +237,11 @@ def cooperative_launch_works_on_a_stream_that_was_idle(gpu: Gpu, meter: Meter) -
         streams[cycle].wait()
         for stream in (*streams, *streams):
             with meter.once("launch.cooperative_after_reclaim", "launch.cooperative"):
-                meetings.launch(stream, kernel)
+                barriers.launch(stream, kernel)
         for stream in streams:
             stream.wait()
         marks.expect(indices(len(streams)), "what each stream wrote before it was idle")
-        meetings.expect()
+        barriers.expect()
 
 
 @check(

@@ -3,7 +3,7 @@
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit
 from hva.kit.gpu import Gpu
-from hva.kit.gpu.multicast import Multicast, a_multicast_team, able_to_multicast, multimem_module
+from hva.kit.gpu.multicast import Multicast, able_to_multicast, multimem_module, two_multicast_gpus
 from hva.kit.gpu.refusals import likely_cause
 from hva.kit.patterns import GUARD_SIZE, Pattern, render
 from hva.model.units import KiB
@@ -11,7 +11,7 @@ from hva.model.units import KiB
 
 @check(
     category="gpu/memmgr",
-    needs=[a_multicast_team],
+    needs=[two_multicast_gpus],
     catches=[drop("multicast_bind", 2), flip_bit("launch", 2), drop("launch", 3), fail("multicast_unbind")],
     scope="host",
 )

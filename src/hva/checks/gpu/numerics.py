@@ -6,7 +6,7 @@ from hva.kit.faults import drop, flip_bit
 from hva.kit.gpu import Gpu
 from hva.kit.gpu.fixture import gpu_name
 from hva.kit.gpu.needs import kernels
-from hva.kit.gpu.numerics import vote
+from hva.kit.gpu.numerics import majority_vote
 from hva.kit.needs import lacks_hardware, need
 from hva.kit.outcomes import Mismatch
 from hva.model.spec import Unmet
@@ -92,7 +92,7 @@ def _compare(gpu: Gpu, ordinals: list[int]) -> list[str]:
             complaints.append(f"{gpu_name(gpu, ordinal)}: {error}")
         except Mismatch as error:
             complaints.append(str(error))
-    usual, odd = vote([result.tobytes() for result in results]) if results else (0, [])
+    usual, odd = majority_vote([result.tobytes() for result in results]) if results else (0, [])
     agreeing = len(results) - len(odd)
     for each in odd:
         others = f"{agreeing} GPUs that agree" if agreeing > 1 else names[usual]

@@ -9,7 +9,7 @@ from hva.kit.gpu import Gpu, indices
 from hva.kit.gpu.buffers import copy_between
 from hva.kit.gpu.flags import (
     Spinner,
-    expect_held,
+    expect_still_waiting,
     expect_woken,
     fine_grained,
     fine_grained_memory,
@@ -69,7 +69,7 @@ def stream_waits_for_its_flag_and_answers(gpu: Gpu) -> None:
         wait_value(stream, flag, value)
         stream.copy(target, source)
         write_value(stream, answer, value)
-        expect_held(stream, f"a {8 * width}-bit wait for {value} ended at {early}")
+        expect_still_waiting(stream, f"a {8 * width}-bit wait for {value} ended at {early}")
         source.fill(Pattern(width))
         set_value(flag, value)
         expect_woken(gpu, stream)

@@ -10,7 +10,7 @@ from hva.kit.faults import drop, fail, flip_bit, lie
 from hva.kit.gpu import Buffer, Gpu
 from hva.kit.gpu.buffers import with_guards
 from hva.kit.gpu.needs import advertises, feature, hip_or_cuda, kernels, runs_on
-from hva.kit.gpu.refusals import attempt, excuse_for_advice
+from hva.kit.gpu.refusals import attempt, why_advice_is_optional
 from hva.kit.outcomes import expect_equal
 from hva.kit.patterns import Pattern
 from hva.model.units import KiB
@@ -72,7 +72,11 @@ def advice_is_kept_and_sizes_add_up(gpu: Gpu) -> None:
         gpu.trial.note("no advice: the device offers no managed memory")
         return
     shared, stream = gpu.managed(size), gpu.stream()
-    attempt(gpu, lambda: _advise_read_mostly(gpu, shared.base, with_guards(size)), excuse=excuse_for_advice(gpu))
+    attempt(
+        gpu,
+        lambda: _advise_read_mostly(gpu, shared.base, with_guards(size)),
+        optional_because=why_advice_is_optional(gpu),
+    )
     for turn in (1, 2):
         shared.fill(Pattern(turn))
         stream.launch(gpu.kernel("copy_words"), seen, shared, shared.words)

@@ -17,7 +17,7 @@ from hva.kit.gpu.exported import export_dmabuf, exports_dmabuf, why_no_dmabuf
 from hva.kit.gpu.fixture import fitting
 from hva.kit.gpu.flags import Spinner, set_value
 from hva.kit.gpu.needs import a_peer, capability, feature, kernels, peers_of, refusal, runs_on
-from hva.kit.gpu.refusals import attempt, excuse_for_dmabuf, likely_cause
+from hva.kit.gpu.refusals import attempt, likely_cause, why_dmabuf_is_optional
 from hva.kit.gpu.virtual import (
     Vmm,
     descriptor_handles,
@@ -197,7 +197,7 @@ def many_mappings_each_hold_their_own_data(gpu: Gpu, meter: Meter, rdma: bool, m
 
 
 def _export_each(gpu: Gpu, buffers: list[Buffer]) -> None:
-    if attempt(gpu, lambda: export_dmabuf(gpu, buffers[0], "range"), excuse=excuse_for_dmabuf(gpu)):
+    if attempt(gpu, lambda: export_dmabuf(gpu, buffers[0], "range"), optional_because=why_dmabuf_is_optional(gpu)):
         for buffer in buffers[1:]:
             export_dmabuf(gpu, buffer, "range")
         gpu.trial.note("each exported as a dma-buf")

@@ -13,8 +13,8 @@ from hva.kit.patterns import POISON, ZEROS, Pattern
 from hva.kit.peer import Peer
 from hva.kit.verbs import Domain, Nic, Qp, Remote, read, write
 from hva.kit.verbs.needs import READS
-from hva.kit.verbs.nic import obstacle_to
-from hva.kit.verbs.port import Port, comes_true
+from hva.kit.verbs.nic import why_port_is_unusable
+from hva.kit.verbs.port import Port, poll_until
 from hva.kit.verbs.timers import run_timed, time_completions
 from hva.model.gpudirect import CATEGORY
 from hva.model.spec import Unmet
@@ -72,47 +72,47 @@ def running_kernel_sees_a_flushed_write(gpu: Gpu, nic: Nic, meter: Meter) -> Non
 def next_nearest(gpu: Gpu, nic: Nic) -> NicPort | Unmet:
     """Returns the second-nearest NIC to the GPU, among those of the same model as the rank's."""
     path, topology = pci_tree_of(gpu)
-    rails = [
-        rail
-        for rail in fabric_rails(topology, gpu.trial.settings.config)
-        if rail.port.active and not rail.nic.withheld_by and rail.port.gids
-        if rail.kind == nic.rail.kind
+    nic_ports = [
+        nic_port
+        for nic_port in fabric_rails(topology, gpu.trial.settings.config)
+        if nic_port.port.active and not nic_port.nic.withheld_by and nic_port.port.gids
+        if nic_port.kind == nic.sysfs.kind
     ]
-    own = nearest(path, rails)
+    own = nearest(path, nic_ports)
     if not own:
         return lacks_hardware(f"no NIC is known to be nearest to GPU {gpu.ordinal}")
-    others = [rail for rail in rails if rail.nic not in [each.nic for each in own]]
+    others = [nic_port for nic_port in nic_ports if nic_port.nic not in [each.nic for each in own]]
     return next(iter(nearest(path, others) or others), lacks_hardware("no usable NIC is further from the GPU"))
 
 
-def _domain_on(nic: Nic, rail: NicPort) -> Domain:
-    gid = job_gid(rail.port, nic.trial.facts.topology.environ)
-    if str(rail) == str(nic.rail) or not gid:
+def _domain_on(nic: Nic, nic_port: NicPort) -> Domain:
+    gid = job_gid(nic_port.port, nic.trial.facts.topology.environ)
+    if str(nic_port) == str(nic.sysfs) or not gid:
         return nic
-    return Domain(Port(nic.trial, rail.nic.name, rail.port.number, gid.index))
+    return Domain(Port(nic.trial, nic_port.nic.name, nic_port.port.number, gid.index))
 
 
 @need("gpudirect.another_nic", after=[FLAG_MEMORY])
 def ANOTHER_NIC(gpu: Gpu, nic: Nic) -> Unmet | None:
     if (gpu.device.arch or "").startswith(_PAIRED_ONLY):
         return lacks_hardware("this GPU has GPUDirect only with the NIC that it is paired with")
-    rail = next_nearest(gpu, nic)
-    if isinstance(rail, Unmet):
-        return rail
-    return obstacle_to(gpu.trial, rail, 0) or why_unreachable(gpu, _domain_on(nic, rail), "finegrain")
+    nic_port = next_nearest(gpu, nic)
+    if isinstance(nic_port, Unmet):
+        return nic_port
+    return why_port_is_unusable(gpu.trial, nic_port, 0) or why_unreachable(gpu, _domain_on(nic, nic_port), "finegrain")
 
 
 def _across(gpu: Gpu, nic: Nic, peer: Peer) -> Domain:
     """The initiator follows the target to its rail, because a fabric needn't connect one rail to another."""
-    rail = next_nearest(gpu, nic)
-    if isinstance(rail, Unmet):
-        raise NotCovered(rail.reason)
-    theirs = peer.exchange(str(rail))
+    nic_port = next_nearest(gpu, nic)
+    if isinstance(nic_port, Unmet):
+        raise NotCovered(nic_port.reason)
+    theirs = peer.exchange(str(nic_port))
     if peer.is_initiator:
         ours = fabric_rails(gpu.trial.facts.topology, gpu.trial.settings.config)
-        rail = next((each for each in ours if str(each) == theirs and each.port.active), rail)
-    gpu.trial.note(f"through {rail}")
-    return _domain_on(nic, rail)
+        nic_port = next((each for each in ours if str(each) == theirs and each.port.active), nic_port)
+    gpu.trial.note(f"through {nic_port}")
+    return _domain_on(nic, nic_port)
 
 
 _WAITS = [stream_values, FLAG_MEMORY]
@@ -171,7 +171,7 @@ def _await_put(gpu: Gpu, domain: Domain, peer: Peer, meter: Meter, size: int, wa
     signal.expect(ZEROS, "the signal before the put")
     if wait_first:
         wait_value(signal.stream, signal.buffer, _RAISED)
-        assert not comes_true(gpu.trial, signal.stream.done, _STILL_WAITING_S), "the stream didn't wait for its signal"
+        assert not poll_until(gpu.trial, signal.stream.done, _STILL_WAITING_S), "the stream didn't wait for its signal"
     peer.send((data.remote, signal.remote))
     if not wait_first:
         peer.receive(bool)

@@ -9,10 +9,10 @@ from hva.kit.outcomes import NotCovered, expect_equal
 from hva.kit.patterns import Pattern, render
 from hva.kit.peer import Peer
 from hva.kit.verbs import Endpoint, Nic, Qp, QpState
-from hva.kit.verbs.cm import Manager, ip_of, ipoib_subnets, why_ipoib_is_unfit
+from hva.kit.verbs.cm import ConnectionManager, ip_of, ipoib_subnets, why_ipoib_is_unfit
 from hva.kit.verbs.domain import write_to_peer
-from hva.kit.verbs.needs import UNSUPPORTED, symbol, unless
-from hva.kit.verbs.qp import held_mtu, held_port
+from hva.kit.verbs.needs import UNSUPPORTED, symbol, unless_nic_has
+from hva.kit.verbs.qp import reported_mtu, reported_port
 from hva.machine.files import Root
 from hva.model.spec import Unmet
 
@@ -41,15 +41,15 @@ def queue_pair_goes_through_its_states(nic: Nic, peer: Peer) -> None:
 
 def expect_as_told(qp: Qp, other: Endpoint) -> None:
     expect_equal(qp.query("dest_qp_num").dest_qp_num, other.number, "the queue pair's destination")
-    expect_equal(held_mtu(qp), qp.mtu, "the queue pair's MTU")
-    expect_equal(held_port(qp), qp.port.number, "the queue pair's port")
+    expect_equal(reported_mtu(qp), qp.mtu, "the queue pair's MTU")
+    expect_equal(reported_port(qp), qp.port.number, "the queue pair's port")
 
 
 @need("enhanced connection establishment", after=[symbol(VERBS, "query_ece"), symbol(VERBS, "set_ece")])
 def ECE(nic: Nic) -> Unmet | None:
     qp, options = nic.qp(), Ece()
     offered = all(VERBS.attempt(op, qp.handle, options) not in UNSUPPORTED for op in ("query_ece", "set_ece"))
-    return unless(nic, offered, "ECE")
+    return unless_nic_has(nic, offered, "ECE")
 
 
 @check("vat_ece_negotiation", category=CATEGORY, needs=[ECE], catches=[fail("set_ece"), lie("query_ece"), drop(POST)])
@@ -90,15 +90,15 @@ def rdma_cm_connects_by_ip_address(nic: Nic, peer: Peer) -> None:
     theirs = peer.exchange(ours, list[str])
     if ours and theirs and set(ours).isdisjoint(theirs):
         raise NotCovered(f"the two ports are on different IPoIB subnets, {ours[0]} and {theirs[0]}")
-    manager, qp = Manager(nic), nic.fresh_qp()
-    greeting, answer = render(Pattern(10 + peer.rank), 32), render(Pattern(11 - peer.rank), 32)
+    manager, qp = ConnectionManager(nic), nic.fresh_qp()
+    private_data, answer = render(Pattern(10 + peer.rank), 32), render(Pattern(11 - peer.rank), 32)
     if peer.is_target:
         peer.send(manager.listen())
     else:
         manager.resolve(*peer.receive(tuple[str, int]))
     peer.barrier()
-    heard = manager.accept(qp, greeting) if peer.is_target else manager.dial(qp, greeting)
+    heard = manager.accept(qp, private_data) if peer.is_target else manager.connect(qp, private_data)
     expect_equal(heard[: len(answer)].hex(), answer.hex(), "the other end's private data")
     write_to_peer(nic, qp, peer)
-    manager.hang_up(first=peer.is_initiator)
+    manager.disconnect(first=peer.is_initiator)
     peer.barrier()

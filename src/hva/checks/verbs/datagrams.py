@@ -8,9 +8,9 @@ from hva.kit.outcomes import expect_equal
 from hva.kit.patterns import Pattern
 from hva.kit.peer import Peer
 from hva.kit.verbs import Endpoint, Nic, Qp, Shape, send
-from hva.kit.verbs.completions import Ticket
+from hva.kit.verbs.completions import PostedRequest
 from hva.kit.verbs.needs import DATAGRAMS
-from hva.kit.verbs.port import comes_true
+from hva.kit.verbs.port import poll_until
 from hva.kit.verbs.qp import source_mask
 from hva.kit.verbs.work import Destination
 
@@ -114,7 +114,7 @@ def expect_source(nic: Nic, completion: Wc, number: int) -> None:
     expect_equal(completion.src_qp & mask, number & mask, "the datagram's source queue pair")
 
 
-def _ask_until_it_arrives(nic: Nic, peer: Peer, arrival: Ticket, tries: int) -> Wc:
+def _ask_until_it_arrives(nic: Nic, peer: Peer, arrival: PostedRequest, tries: int) -> Wc:
     """A healthy fabric may lose a datagram, so each try but the last is given only a second."""
 
     def arrived() -> object:
@@ -124,7 +124,7 @@ def _ask_until_it_arrives(nic: Nic, peer: Peer, arrival: Ticket, tries: int) -> 
     for left in reversed(range(tries)):
         peer.send(True)
         peer.barrier()
-        if left and comes_true(nic.trial, arrived, within_s=1):
+        if left and poll_until(nic.trial, arrived, within_s=1):
             break
     completion = arrival.wait()
     peer.send(False)

@@ -14,8 +14,8 @@ from hva.kit.needs import need
 from hva.kit.outcomes import Mismatch, expect_equal
 from hva.kit.verbs import Domain, Nic, Shape
 from hva.kit.verbs.domain import write_locally
-from hva.kit.verbs.needs import UNSUPPORTED, symbol, unless
-from hva.kit.verbs.nic import obstacle_to
+from hva.kit.verbs.needs import UNSUPPORTED, symbol, unless_nic_has
+from hva.kit.verbs.nic import why_port_is_unusable
 from hva.kit.verbs.port import Port, listed_devices, mtu_bytes
 from hva.model.spec import Unmet
 from hva.model.units import KiB
@@ -35,10 +35,10 @@ def library_and_kernel_agree_on_the_port(nic: Nic) -> None:
     attributes = nic.port.query_port()
     expect_equal(name_of(PortState, attributes.state), "ACTIVE", f"the state of {nic.port}")
     assert attributes.gid_tbl_len > nic.port.gid_index, f"{nic.port} has only {attributes.gid_tbl_len} GID slots"
-    in_sysfs = nic.rail.port.gid(nic.port.gid_index)
+    in_sysfs = nic.sysfs.port.gid(nic.port.gid_index)
     in_library = IPv6Address(nic.port.query_gid(nic.port.gid_index))
     expect_equal(in_library, IPv6Address(in_sysfs.value) if in_sysfs else None, f"GID {nic.port.gid_index}")
-    nic.trial.note(f"{nic.port}, {nic.rail.port.link_layer}, GID {nic.port.gid_index} is {nic.port.address.ip}")
+    nic.trial.note(f"{nic.port}, {nic.sysfs.port.link_layer}, GID {nic.port.gid_index} is {nic.port.address.ip}")
 
 
 @check("vat_device_caps_probe", category=CATEGORY, catches=[lie("query_device"), lie("query_port")])
@@ -56,7 +56,7 @@ def limits_are_plausible(nic: Nic) -> None:
 @need("a port speed query", after=[symbol(VERBS, "query_port_speed")])
 def PORT_SPEED(nic: Nic) -> Unmet | None:
     code = VERBS.attempt("query_port_speed", nic.port.context, nic.port.number, ctypes.c_uint64())
-    return unless(nic, code not in UNSUPPORTED, "port speed query")
+    return unless_nic_has(nic, code not in UNSUPPORTED, "port speed query")
 
 
 @check(category=CATEGORY, needs=[PORT_SPEED], catches=[lie("query_port_speed")])
@@ -84,43 +84,49 @@ def queue_pair_is_as_deep_as_asked(nic: Nic, meter: Meter) -> None:
 )
 def every_active_port_carries_a_loopback(nic: Nic) -> None:
     """A job uses every rail, so one bad NIC must not hide behind the good one that a rank was given."""
-    trial, sound, failures = nic.trial, [], {}
+    trial, working, failures = nic.trial, [], {}
     fabric = fabric_of(trial.facts, trial.settings.config)
-    spare = spare_rails(fabric)
-    rails = [rail for rail in fabric.ports if rail.port.active and rail not in spare]
-    for rail in rails if nic.rail in rails else [nic.rail, *rails]:
+    spare = spare_ports(fabric)
+    nic_ports = [nic_port for nic_port in fabric.ports if nic_port.port.active and nic_port not in spare]
+    for nic_port in nic_ports if nic.sysfs in nic_ports else [nic.sysfs, *nic_ports]:
         try:
-            sound += [rail] if _loop_through(nic, rail) else []
+            working += [nic_port] if _loop_through(nic, nic_port) else []
         except (Mismatch, DriverError) as error:
-            failures[rail] = error
-    for rail in [rail for rail in failures if rail != nic.rail and not fabric.needs(rail)]:
-        summary = f"no GPU relies on it, and a write to itself fails: {failures.pop(rail)}"
-        remedy = f"pass --ignore-nics {rail} if it isn't meant for RDMA; else `hva --hca {rail}` finds the cause"
-        part = f"{trial.facts.name}/{rail}"
+            failures[nic_port] = error
+    for nic_port in [nic_port for nic_port in failures if nic_port != nic.sysfs and not fabric.needs(nic_port)]:
+        summary = f"no GPU relies on it, and a write to itself fails: {failures.pop(nic_port)}"
+        remedy = (
+            f"pass --ignore-nics {nic_port} if it isn't meant for RDMA; else `hva --hca {nic_port}` finds the cause"
+        )
+        part = f"{trial.facts.name}/{nic_port}"
         trial.findings.append(finding("nic-broken", part, summary, "observed", severity="warning", remedy=remedy))
     if failures:
         first = next(iter(failures.values()))
-        text = "; ".join(f"{rail}: {error}" for rail, error in failures.items())
+        text = "; ".join(f"{nic_port}: {error}" for nic_port, error in failures.items())
         raise Mismatch(text, call=first.call, error=first.error if isinstance(first, Mismatch) else first.name)
-    trial.note(", ".join(map(str, sound)))
+    trial.note(", ".join(map(str, working)))
     if spare:
         trial.note(f"not tried, having no GID and no GPU that relies on it: {', '.join(map(str, spare))}")
 
 
-def spare_rails(fabric: Fabric) -> list[NicPort]:
+def spare_ports(fabric: Fabric) -> list[NicPort]:
     """A card that serves as plain Ethernet, with RoCE turned off, is still listed and ACTIVE."""
-    return [rail for rail in fabric.ports if rail.port.active and not rail.port.gids and not fabric.needs(rail)]
+    return [
+        nic_port
+        for nic_port in fabric.ports
+        if nic_port.port.active and not nic_port.port.gids and not fabric.needs(nic_port)
+    ]
 
 
-def _loop_through(nic: Nic, rail: NicPort) -> bool:
+def _loop_through(nic: Nic, nic_port: NicPort) -> bool:
     """False for a port that is not ours to try."""
     domain: Domain = nic
-    if rail != nic.rail:
-        gid_index = gid.index if (gid := job_gid(rail.port, nic.trial.facts.topology.environ)) else -1
-        if unmet := obstacle_to(nic.trial, rail, gid_index):
+    if nic_port != nic.sysfs:
+        gid_index = gid.index if (gid := job_gid(nic_port.port, nic.trial.facts.topology.environ)) else -1
+        if unmet := why_port_is_unusable(nic.trial, nic_port, gid_index):
             if unmet.kind == "broken":
                 raise Mismatch(unmet.reason)
             return False
-        domain = Domain(Port(nic.trial, rail.nic.name, rail.port.number, gid_index))
+        domain = Domain(Port(nic.trial, nic_port.nic.name, nic_port.port.number, gid_index))
     write_locally(domain, domain.loopback()[0], domain.region(64 * KiB))
     return True

@@ -9,7 +9,7 @@ from hva.kit.outcomes import expect_equal
 from hva.kit.patterns import POISON, ZEROS, Pattern
 from hva.kit.peer import Peer
 from hva.kit.verbs import HostRegion, Nic, Remote, compare_swap, fetch_add, read, write
-from hva.kit.verbs.domain import ATOMIC_ACCESS, USUAL_ACCESS, facing_regions, write_to_peer
+from hva.kit.verbs.domain import ATOMIC_ACCESS, USUAL_ACCESS, paired_regions, write_to_peer
 from hva.kit.verbs.needs import ATOMICS, READS
 from hva.kit.verbs.timers import stream, time_completions
 from hva.kit.verbs.work import last_signalled
@@ -61,7 +61,7 @@ def reads_arrive_intact(nic: Nic, peer: Peer, meter: Meter) -> None:
 def write_with_immediate_tells_the_target(nic: Nic, peer: Peer) -> None:
     """The immediate is how NCCL's receiver learns that a chunk is there, and how large it is."""
     qp, immediate = nic.connect(peer), 0x8A1B2C3D
-    ours, theirs = facing_regions(nic, peer, 4 * KiB)
+    ours, theirs = paired_regions(nic, peer, 4 * KiB)
     if peer.is_initiator:
         qp.run(write(ours, theirs, immediate))
     else:
@@ -74,7 +74,7 @@ def write_with_immediate_tells_the_target(nic: Nic, peer: Peer) -> None:
 def chain_with_one_completion_arrives_whole(nic: Nic, peer: Peer) -> None:
     """A proxy posts several writes in one call, and takes the last one's completion for them all."""
     qp = nic.connect(peer)
-    ours, theirs = facing_regions(nic, peer, 32 * KiB)
+    ours, theirs = paired_regions(nic, peer, 32 * KiB)
     if peer.is_initiator:
         qp.run(*last_signalled([write(part, theirs.at(part.address - ours.address)) for part in ours.split(8)]))
     peer.barrier()
@@ -96,7 +96,7 @@ def writes_cross_in_both_directions_at_once(nic: Nic, peer: Peer) -> None:
 def fetch_and_add_carries(nic: Nic, peer: Peer) -> None:
     """Signals between GPUs are remote additions. A wrong byte order shows in the carries."""
     qp = nic.connect(peer)
-    word, theirs = _facing_words(nic, peer, 255)
+    word, theirs = _paired_words(nic, peer, 255)
     if peer.is_initiator:
         for addend, previous in ((2, 255), (0xFFFF_FFFF, 257)):
             qp.run(fetch_add(word, theirs, addend))
@@ -110,7 +110,7 @@ def fetch_and_add_carries(nic: Nic, peer: Peer) -> None:
 def compare_and_swap_swaps_only_on_a_match(nic: Nic, peer: Peer) -> None:
     """One-sided libraries build their locks on it, so all 64 bits must be compared."""
     qp, old, new = nic.connect(peer), 0x0102_0304_0506_0708, 0xF1F2_F3F4_F5F6_F7F8
-    word, theirs = _facing_words(nic, peer, old)
+    word, theirs = _paired_words(nic, peer, old)
     if peer.is_initiator:
         for guess, offer, previous in ((old ^ 1 << 63, 1, old), (old ^ 1, 2, old), (old, new, old), (old, 3, new)):
             word.fill(POISON)
@@ -121,7 +121,7 @@ def compare_and_swap_swaps_only_on_a_match(nic: Nic, peer: Peer) -> None:
         expect_equal(hex(_value(word)), hex(new), "the word at the end")
 
 
-def _facing_words(nic: Nic, peer: Peer, start: int) -> tuple[HostRegion, Remote]:
+def _paired_words(nic: Nic, peer: Peer, start: int) -> tuple[HostRegion, Remote]:
     content = start.to_bytes(8, sys.byteorder) if peer.is_target else POISON
     word = nic.region(8, content, ATOMIC_ACCESS)
     return word, peer.exchange(word.remote)

@@ -15,7 +15,7 @@ from hva.kit.patterns import POISON, Pattern
 from hva.kit.peer import Peer
 from hva.kit.verbs import Domain, Endpoint, HostRegion, Nic, Qp, Shape, Work, write
 from hva.kit.verbs.completions import Cq
-from hva.kit.verbs.domain import facing_regions
+from hva.kit.verbs.domain import paired_regions
 from hva.kit.verbs.needs import PENSANDO
 from hva.kit.verbs.port import Port
 from hva.kit.verbs.rings import Ring, blocks
@@ -61,7 +61,7 @@ def small_writes_over_many_queue_pairs_arrive(nic: Nic, meter: Meter) -> None:
         with nic.trial.scope():  # The NIC has little memory of its own for queues.
             qps = [_connected_to_itself(domain, inline) for _ in range(_BLOCK)]
             for tag, load in enumerate(loads):
-                usual = min(elsewhere[load], default=_USUAL_US.get(nic.rail.nic.driver or "", _OTHERS_US))
+                usual = min(elsewhere[load], default=_USUAL_US.get(nic.sysfs.nic.driver or "", _OTHERS_US))
                 ceiling = _ALLOWANCE * usual if name == "default" else None
                 elsewhere[load] += _post_blocks(
                     domain, meter, f"{name}.{load}", qps[: load.qps], load, Pattern(tag), ceiling
@@ -158,13 +158,13 @@ def many_queue_pairs_share_one_completion_queue(nic: Nic, peer: Peer) -> None:
     qps = [nic.qp(Shape(sends=4, receives=4)) for _ in range(32)]
     for qp, other in zip(qps, peer.exchange([qp.endpoint for qp in qps], list[Endpoint]), strict=True):
         qp.connect(other)
-    ours, theirs = facing_regions(nic, peer, len(qps) * KiB)
-    tickets = [
+    ours, theirs = paired_regions(nic, peer, len(qps) * KiB)
+    posted_requests = [
         qp.post(write(part, theirs.at(number * KiB), number)) if peer.is_initiator else qp.receive_write(KiB, number)
         for number, (qp, part) in enumerate(zip(qps, ours.split(len(qps)), strict=True))
     ]
-    for ticket in tickets:
-        ticket.wait()
+    for posted in posted_requests:
+        posted.wait()
     ours.expect(Pattern(1))
     peer.barrier()
 

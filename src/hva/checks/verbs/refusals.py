@@ -14,8 +14,8 @@ from hva.kit.needs import need
 from hva.kit.patterns import POISON, Pattern
 from hva.kit.peer import Peer
 from hva.kit.verbs import Access, Domain, HostRegion, Nic, QpState, Remote, Shape, Status, read, send, write
-from hva.kit.verbs.domain import facing_regions, join, join_locally, write_locally, write_to_peer
-from hva.kit.verbs.needs import PENSANDO, READS, SOFT_ROCE, SRQS, UNSUPPORTED, unless
+from hva.kit.verbs.domain import join, join_locally, paired_regions, write_locally, write_to_peer
+from hva.kit.verbs.needs import PENSANDO, READS, SOFT_ROCE, SRQS, UNSUPPORTED, unless_nic_has
 from hva.kit.verbs.qp import reuses_queue_pairs
 from hva.model.spec import Unmet
 from hva.model.units import KiB
@@ -25,7 +25,7 @@ HIDE_ERROR = driver_fault("hide_error", "poll_cq")
 # One packet at any MTU, so nothing may be written before the refusal.
 SIZE = 256
 # A region that must stay untouched, and a way to it that is not allowed.
-Trespass = Callable[[Nic], tuple[HostRegion, Remote]]
+ForbiddenAccess = Callable[[Nic], tuple[HostRegion, Remote]]
 
 _NO_ERROR_STATE, _NO_RESET = drop("modify_qp.err"), drop("modify_qp.reset")
 
@@ -68,7 +68,7 @@ def _another_domain(nic: Nic) -> tuple[HostRegion, Remote]:
 @check(
     "write_to_a_freed_region_is_refused", category=CATEGORY, catches=[drop("dereg_mr")], given={"way": _deregistered}
 )
-def forbidden_write_is_refused(nic: Nic, way: Trespass) -> None:
+def forbidden_write_is_refused(nic: Nic, way: ForbiddenAccess) -> None:
     """A stale or mistaken key must end in an error, or it would silently overwrite memory that has another use."""
     near, _ = nic.loopback()
     source = nic.region(SIZE, Pattern(1))
@@ -124,7 +124,7 @@ def each_mistake_has_its_own_status(nic: Nic, peer: Peer) -> None:
 
 @need("reuse of a queue pair after a reset")
 def REUSE(nic: Nic) -> Unmet | None:
-    return unless(nic, reuses_queue_pairs(nic.port), "way to reuse a queue pair after a reset")
+    return unless_nic_has(nic, reuses_queue_pairs(nic.port), "way to reuse a queue pair after a reset")
 
 
 @check("vat_qp_err_transition", category=CATEGORY, catches=[_NO_ERROR_STATE, _NO_RESET.where(REUSE), HIDE_ERROR])
@@ -153,7 +153,7 @@ def reset_queue_pairs_carry_data_again(nic: Nic, peer: Peer) -> None:
     """After a link flap NCCL resets and reconnects the queue pairs that it has, instead of making new ones."""
     qp = nic.connect(peer)
     write_to_peer(nic, qp, peer, tag=1)
-    ours, theirs = facing_regions(nic, peer, 4 * KiB, tag=2)
+    ours, theirs = paired_regions(nic, peer, 4 * KiB, tag=2)
     if peer.is_initiator:
         qp.move_to(QpState.ERR)
         try:
@@ -187,7 +187,7 @@ def reset_loopback_carries_data_again(nic: Nic) -> None:
 @need("events for access errors")
 def ACCESS_EVENTS(nic: Nic) -> Unmet | None:
     """No attribute tells. These two are known to report a wrong key only in the sender's completion."""
-    return unless(nic, nic.port.limits.vendor_id not in (*PENSANDO, *SOFT_ROCE), "event for an access error")
+    return unless_nic_has(nic, nic.port.limits.vendor_id not in (*PENSANDO, *SOFT_ROCE), "event for an access error")
 
 
 @check(
@@ -205,7 +205,7 @@ def access_error_raises_an_event(nic: Nic) -> None:
 @need("a limit on shared receive queues", after=[SRQS])
 def SRQ_LIMIT(nic: Nic) -> Unmet | None:
     code = VERBS.attempt("modify_srq", nic.srq(depth=16), SrqAttr(srq_limit=0), IBV_SRQ_LIMIT)
-    return unless(nic, code not in UNSUPPORTED, "limit on shared receive queues")
+    return unless_nic_has(nic, code not in UNSUPPORTED, "limit on shared receive queues")
 
 
 @check(category=CATEGORY, needs=[SRQ_LIMIT], catches=[lie("get_async_event")])

@@ -106,14 +106,14 @@ def regions_survive_a_fork(nic: ForkSafeNic) -> None:
     """Data loaders fork. If the parent's next store then moved it to a copied page, the NIC would keep the old one."""
     near, _ = nic.loopback()
     source, target = nic.region(64 * KiB, Pattern(1)), nic.region(64 * KiB, Pattern(2))
-    _fork_a_bystander(nic.trial)
+    _fork_an_idle_child(nic.trial)
     source.fill(Pattern(3))
     target.fill(POISON)
     near.run(write(source, target.remote))
     target.expect(Pattern(3))
 
 
-def _fork_a_bystander(trial: Trial) -> None:
+def _fork_an_idle_child(trial: Trial) -> None:
     """A child that only holds on to its share of our pages until the check ends."""
     reading, writing = os.pipe()
     child = os.fork()

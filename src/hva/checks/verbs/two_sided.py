@@ -7,7 +7,7 @@ from hva.kit.faults import driver_fault, drop, fail, flip_bit, lie, shorten
 from hva.kit.patterns import POISON, Pattern
 from hva.kit.peer import Peer
 from hva.kit.verbs import Nic, Shape, send
-from hva.kit.verbs.completions import Ticket
+from hva.kit.verbs.completions import PostedRequest
 from hva.kit.verbs.needs import SRQS
 from hva.model.units import KiB
 
@@ -50,7 +50,7 @@ def stream_outlasts_its_queues(nic: Nic, peer: Peer) -> None:
     """A connection reuses each queue entry and buffer for as long as the job runs, and the receiver may fall behind."""
     depth, count = 8, 100
     qp = nic.connect(peer, Shape(sends=depth, receives=depth))
-    slots, in_flight = nic.region(depth * KiB).split(depth), deque[Ticket]()
+    slots, in_flight = nic.region(depth * KiB).split(depth), deque[PostedRequest]()
     for number in range(count + depth):
         slot = slots[number % depth]
         if number >= depth:

@@ -8,7 +8,7 @@ from hva.drivers.verbs.structs import Wc
 GiveUp = CFUNCTYPE(c_int, c_uint64)
 
 
-class Ending(Enum):
+class LoopStatus(Enum):
     RUNNING = 0
     POST_FAILED = 1
     POLL_FAILED = 2
@@ -27,9 +27,9 @@ class RingState(Structure):
     )
 
 
-class Host(Structure):
+class HostCalls(Structure):
     _fields_ = (("clock", c_void_p), ("sched_yield", c_void_p), ("give_up", GiveUp))
 
 
-class Answer(Structure):
+class PingPongReply(Structure):
     _fields_ = (("receives", POINTER(RingState)), ("inbox", c_void_p), ("outbox", c_void_p))

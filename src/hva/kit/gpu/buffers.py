@@ -9,7 +9,7 @@ from typing import Literal
 from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import NULL_STREAM, Backend, Copy, Direction
 from hva.kit import patterns
-from hva.kit.gpu.pattern_kernel import ANYTHING, WORD, Sweeper, Words
+from hva.kit.gpu.pattern_kernel import ANYTHING, WORD, PatternKernel, Words
 from hva.kit.outcomes import Mismatch, passed
 from hva.kit.patterns import GUARD_SIZE, Content, Fill, Pattern
 from hva.model.units import KiB, MiB, format_size
@@ -18,7 +18,7 @@ from hva.model.units import KiB, MiB, format_size
 Kind = Literal["device", "managed", "host-visible", "pinned", "registered", "pageable"]
 
 # From this size on, a kernel fills and verifies device memory sooner than the bus could carry it.
-SWEPT_FROM = 4 * MiB
+BY_KERNEL_FROM = 4 * MiB
 _END = 4 * KiB
 
 
@@ -39,9 +39,9 @@ def host_pages(size: int) -> mmap.mmap:
 class Staging:
     """The host memory through which a trial fills and reads device memory. It grows, so that its pages stay warm."""
 
-    def __init__(self, sweeper: Callable[[], Sweeper | None]) -> None:
-        """`sweeper` gives the way around it, for large buffers."""
-        self.sweeper = sweeper
+    def __init__(self, pattern_kernel: Callable[[], PatternKernel | None]) -> None:
+        """`pattern_kernel` gives the way around it, for large buffers."""
+        self.pattern_kernel = pattern_kernel
         self._memory = host_pages(mmap.PAGESIZE)
 
     def of(self, size: int) -> int:
@@ -97,7 +97,7 @@ class Buffer:
 
     def fill(self, content: Content) -> None:
         """Puts the content in place, and renews the guards. Every stream sees it afterwards."""
-        if self._swept(content, store=True) is None:
+        if self._run_pattern_kernel(content, store=True) is None:
             self._fill_from_host(content)
             return
         for end, expected in self._ends(content):
@@ -125,7 +125,7 @@ class Buffer:
     def expect(self, content: Content, what: str = "") -> None:
         """Raises Mismatch unless the buffer holds the content and its guards are whole."""
         what = f"{what}, {self}" if what else str(self)
-        wrong = self._swept(content, store=False)
+        wrong = self._run_pattern_kernel(content, store=False)
         if wrong == 0 and all(end.read() == patterns.render(part, end.size) for end, part in self._ends(content)):
             self.expect_guards(what)
             passed(what, "a seeded pattern" if isinstance(content, Pattern) else "bytes computed on the host")
@@ -151,15 +151,15 @@ class Buffer:
             for offset in (0, self.size - _END)
         ]
 
-    def _swept(self, content: Content, store: bool) -> int | None:
+    def _run_pattern_kernel(self, content: Content, store: bool) -> int | None:
         """Has a kernel store or verify the content, and counts the wrong words. None if it is a job for the host."""
-        if self.kind != "device" or self.size < SWEPT_FROM or self.address % WORD:
+        if self.kind != "device" or self.size < BY_KERNEL_FROM or self.address % WORD:
             return None
         words = Words.of(content)
-        if words is None or (sweeper := self.staging.sweeper()) is None:
+        if words is None or (pattern_kernel := self.staging.pattern_kernel()) is None:
             return None
         with spared():
-            damage = sweeper.sweep(self.address, self.size, *((ANYTHING, words) if store else (words, ANYTHING)))
+            damage = pattern_kernel.run(self.address, self.size, *((ANYTHING, words) if store else (words, ANYTHING)))
         return max(1, damage.words) if damage else 0
 
     def _expect_from_host(self, content: Content, what: str) -> None:

@@ -13,7 +13,7 @@ from hva.drivers.gpu.hipcuda.context import Context
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.kernels import image
 from hva.kit.gpu.buffers import Buffer, Kind, Staging, address_of, copy_between, host_pages, with_guards
-from hva.kit.gpu.pattern_kernel import TALLY_SIZE, Sweeper
+from hva.kit.gpu.pattern_kernel import COUNTERS_SIZE, PatternKernel
 from hva.kit.gpu.streams import Event, Kernel, Module, Stream
 from hva.kit.needs import need
 from hva.kit.outcomes import Mismatch, remember
@@ -56,7 +56,7 @@ def a_gpu(trial: Trial) -> Unmet | None:
     return runtime.problem
 
 
-class _Queues(Fixture):
+class _Streams(Fixture):
     """The trial's streams on all its GPUs. Nothing is freed while one of them could still touch it."""
 
     def __init__(self, trial: Trial) -> None:
@@ -73,7 +73,7 @@ class _Queues(Fixture):
         """Raises the first error. A step that fails gets a second try; after that, its device runs nothing any more."""
         SUBMITTING.held = None
         for pause in (pause for stream in self.streams for pause in stream.pauses):
-            pause.cut_short()
+            pause.release()
         waits: list[Callable[[], None]] = [partial(each.backend.stream_wait, each.handle) for each in self.streams]
         errors: list[DriverError] = []
         with spared():
@@ -132,8 +132,8 @@ class Gpu(Fixture):
         self.device = self.runtime.devices[self.ordinal]
         # It is a CPU or a simulator, so its memory is the host's.
         self.stands_in = self.runtime.cpu or self.runtime.simulated
-        self._staging = Staging(self._oracle_sweeper)
-        self._queues = trial.fixture(_Queues)
+        self._staging = Staging(self._oracle_kernel)
+        self._streams = trial.fixture(_Streams)
 
     @property
     def context(self) -> Context:
@@ -183,7 +183,7 @@ class Gpu(Fixture):
 
     def defer(self, release: Callable[[], object]) -> None:
         """Calls `release` at the end, once no stream has work left."""
-        self.trial.defer(lambda: _run_all([lambda: self._queues.drain(self.backend), release]))
+        self.trial.defer(lambda: _run_all([lambda: self._streams.drain(self.backend), release]))
 
     def alloc(self, size: int, content: Content = POISON) -> Buffer:
         return self.adopt("device", self.backend.alloc(with_guards(size)), size, content, self.backend.free)
@@ -242,13 +242,13 @@ class Gpu(Fixture):
                 self.backend.stream_wait(NULL_STREAM)
 
     def stream(self) -> Stream:
-        stream = self._queues.add(Stream(self.backend, self.limits, self.backend.stream_create()))
+        stream = self._streams.add(Stream(self.backend, self.limits, self.backend.stream_create()))
         self.defer(lambda: self.backend.stream_destroy(stream.handle))
         return stream
 
     def null_stream(self) -> Stream:
         """The stream of the synchronous calls. While something waits on it, so does every fill and read of the GPU."""
-        stream = self._queues.add(Stream(self.backend, self.limits, NULL_STREAM))
+        stream = self._streams.add(Stream(self.backend, self.limits, NULL_STREAM))
         self.defer(lambda: None)  # Its work is drained before it is forgotten.
         return stream
 
@@ -268,15 +268,15 @@ class Gpu(Fixture):
         handle = warm(("module", *key), lambda: self.backend.module_load(self.image(unit)))
         return warm(("kernel", *key, name), lambda: Module(self.backend, handle, unit).kernel(name))
 
-    def sweeper(self, tally: int, stream: int = NULL_STREAM) -> Sweeper:
-        return Sweeper(self.backend, self.kernel("sweep_words", "sweep"), self.limits.max_block, tally, stream)
+    def pattern_kernel(self, counters: int, stream: int = NULL_STREAM) -> PatternKernel:
+        return PatternKernel(self.backend, self.kernel("sweep_words", "sweep"), self.limits.max_block, counters, stream)
 
-    def _oracle_sweeper(self) -> Sweeper | None:
+    def _oracle_kernel(self) -> PatternKernel | None:
         """None where the kernel can't be built or loaded. A copy can still be judged there, through the host."""
 
-        def make() -> Sweeper | None:
+        def make() -> PatternKernel | None:
             try:
-                return self.sweeper(self.backend.alloc(TALLY_SIZE))
+                return self.pattern_kernel(self.backend.alloc(COUNTERS_SIZE))
             except (DriverError, LibraryError):
                 return None
 

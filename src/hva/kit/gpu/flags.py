@@ -104,7 +104,7 @@ def expect_soon(gpu: Gpu, happened: Callable[[], object], otherwise: str) -> Non
             time.sleep(_LOOK_S)
 
 
-def expect_held(stream: Stream, otherwise: str) -> None:
+def expect_still_waiting(stream: Stream, otherwise: str) -> None:
     """Looks for a moment. A healthy device passes whatever its length; a wait that doesn't hold needs it to show."""
     injector = active_injector()
     spoilt = injector and injector.fired and injects_declared_fault("stream_wait_value")

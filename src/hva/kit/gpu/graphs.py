@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.backend import Launch
 from hva.drivers.gpu.hipcuda import launches
-from hva.drivers.gpu.hipcuda.context import callback, places_of
+from hva.drivers.gpu.hipcuda.context import argument_pointers, callback
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.tables.graphs import CUDA_KERNEL_NODE_PARAMS, hipKernelNodeParams
 from hva.kit.gpu.buffers import Buffer
@@ -66,7 +66,7 @@ class Graph(_Owned):
     def add_kernel(self, kernel: Kernel, *args: Buffer | int, after: Sequence[int] = ()) -> int:
         """The kernel is a linked one."""
         context, launch = self.gpu.context, Launch(kernel.handle, 1, _THREADS, kernel.pack(args))
-        shape, places = launches.shape(context, launch), places_of(launch)
+        shape, places = launches.shape(context, launch), argument_pointers(launch)
         params: ctypes.Structure
         if context.api == "hip":
             params = hipKernelNodeParams(func=kernel.handle, gridDim=shape[0], blockDim=shape[1])
@@ -109,14 +109,16 @@ class CaptureInfo(NamedTuple):
     id: int
     graph: int
     # The nodes that the stream's next one will depend on.
-    tips: list[int]
+    dependencies: list[int]
 
 
 def capture_info(gpu: Gpu, stream: Stream) -> CaptureInfo:
-    status, number, graph, tips, count = _revised(gpu, "capture_info", [stream.handle, OUT, OUT, OUT, OUT], [OUT])
+    status, number, graph, dependencies, count = _revised(
+        gpu, "capture_info", [stream.handle, OUT, OUT, OUT, OUT], [OUT]
+    )
     if status != gpu.context.driver["capturing"] or not graph:
         raise Mismatch(f"a stream that should be capturing has the status {status} and the graph {graph:#x}")
-    return CaptureInfo(number, graph, list((ctypes.c_uint64 * count).from_address(tips)))
+    return CaptureInfo(number, graph, list((ctypes.c_uint64 * count).from_address(dependencies)))
 
 
 def continue_after(gpu: Gpu, stream: Stream, node: int) -> None:

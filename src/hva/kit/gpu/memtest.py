@@ -7,7 +7,7 @@ from operator import or_
 from hva.drivers.errors import DriverError
 from hva.kit.gpu.buffers import Buffer
 from hva.kit.gpu.fixture import Gpu, gpu_name, on_units
-from hva.kit.gpu.pattern_kernel import ANYTHING, TALLY_SIZE, WORD, Damage, Words
+from hva.kit.gpu.pattern_kernel import ANYTHING, COUNTERS_SIZE, WORD, Words, WrongWords
 from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import Content, Pattern
 from hva.model.units import GiB, KiB, MiB, format_size
@@ -28,7 +28,7 @@ class MemoryUnderTest:
 
     def __init__(self, gpu: Gpu, share: float) -> None:
         self._gpu = gpu
-        self._sweeper = gpu.sweeper(gpu.alloc(TALLY_SIZE).address, gpu.stream().handle)
+        self._pattern_kernel = gpu.pattern_kernel(gpu.alloc(COUNTERS_SIZE).address, gpu.stream().handle)
         self._holds: Layout = lambda piece: ANYTHING
         self._last_write = ""
         free = min(gpu.free_memory(), _FREE_ON_A_STAND_IN) if gpu.stands_in else gpu.free_memory()
@@ -58,7 +58,9 @@ class MemoryUnderTest:
     def rewrite(self, layout: Layout, name: str, downwards: bool = False) -> None:
         """Verifies what the last pass stored, and stores the layout."""
         for piece in reversed(self.pieces) if downwards else self.pieces:
-            if damage := self._sweeper.sweep(piece.address, piece.size, self._holds(piece), layout(piece), downwards):
+            if damage := self._pattern_kernel.run(
+                piece.address, piece.size, self._holds(piece), layout(piece), downwards
+            ):
                 raise Mismatch(self._describe(damage, piece))
         self._holds, self._last_write = layout, name
 
@@ -68,7 +70,7 @@ class MemoryUnderTest:
         for piece in self.pieces:
             piece.expect_guards(gpu_name(self._gpu))
 
-    def _describe(self, damage: Damage, piece: Buffer) -> str:
+    def _describe(self, damage: WrongWords, piece: Buffer) -> str:
         samples = damage.samples
         words = [f"{each.address:#x} held {each.seen:016x}, expected {each.expected:016x}" for each in samples]
         bits = _bit_names(reduce(or_, (each.seen ^ each.expected for each in samples), 0))

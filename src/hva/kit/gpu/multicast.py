@@ -19,7 +19,7 @@ def able_to_multicast(gpu: Gpu) -> list[int]:
 
 
 @need("gpu.multicast", after=[runs_on("cuda"), virtual_memory])
-def a_multicast_team(gpu: Gpu) -> Unmet | None:
+def two_multicast_gpus(gpu: Gpu) -> Unmet | None:
     if unmet := unless_advertised(gpu, "has_multicast", "multicast objects"):
         return unmet
     return None if len(able_to_multicast(gpu)) > 1 else lacks_hardware("a multicast object takes two GPUs")

@@ -40,7 +40,7 @@ _RANKS = 4
 _FP32 = NUMBERS["fp32"]
 
 
-def vote(answers: Sequence[Hashable]) -> tuple[int, list[int]]:
+def majority_vote(answers: Sequence[Hashable]) -> tuple[int, list[int]]:
     """The position of the commonest answer, and those of all that differ from it."""
     [(commonest, _)] = Counter(answers).most_common(1)
     return answers.index(commonest), [position for position, answer in enumerate(answers) if answer != commonest]
@@ -83,7 +83,9 @@ class Replicas:
             raise Mismatch(f"{self._what}: {idle} of {self.blocks} blocks never ran")
         self.units.update(set(places) - {UNKNOWN_UNIT})
         if self._first is None:
-            self._first = results[0 if (results == results[0]).all() else vote([*map(bytes, results)])[0]].copy()
+            self._first = results[
+                0 if (results == results[0]).all() else majority_vote([*map(bytes, results)])[0]
+            ].copy()
         if len(odd := np.flatnonzero((results != self._first).any(axis=1))):
             where = on_units(self._gpu.api, (places[block] for block in odd))
             others = "the other blocks" if self._launches == 1 else f"launch 1 in launch {self._launches}"

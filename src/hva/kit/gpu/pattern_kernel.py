@@ -23,7 +23,7 @@ _WORDS_PER_THREAD = 64
 _SAMPLES = 16
 _THREADS = 256
 
-_receipts = itertools.count(1 << 31)
+_goals = itertools.count(1 << 31)
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ class WrongWord(NamedTuple):
     unit: int
 
 
-class Damage(NamedTuple):
+class WrongWords(NamedTuple):
     words: int
     # Some of those words, by address.
     samples: list[WrongWord]
 
 
-class _Tally(ctypes.Structure):
+class _Counters(ctypes.Structure):
     _fields_ = (
         ("visited", c_uint32),
         ("wrong", c_uint32),
@@ -77,46 +77,46 @@ class _Tally(ctypes.Structure):
     )
 
 
-TALLY_SIZE = ctypes.sizeof(_Tally)
+COUNTERS_SIZE = ctypes.sizeof(_Counters)
 
 
-class Sweeper:
-    """Runs one sweep at a time on a stream. `tally` is the address of TALLY_SIZE bytes of device memory."""
+class PatternKernel:
+    """Runs one sweep at a time on a stream. `counters` is the address of TALLY_SIZE bytes of device memory."""
 
     def __init__(
-        self, backend: Backend, kernel: "Kernel", max_block: int, tally: int, stream: int = NULL_STREAM
+        self, backend: Backend, kernel: "Kernel", max_block: int, counters: int, stream: int = NULL_STREAM
     ) -> None:
-        self._backend, self._kernel, self._tally, self._stream = backend, kernel, tally, stream
+        self._backend, self._kernel, self._counters, self._stream = backend, kernel, counters, stream
         self._threads = min(_THREADS, max_block)
         self._busy = threading.Lock()
 
-    def sweep(self, address: int, size: int, old: Words, new: Words, downwards: bool = False) -> Damage | None:
+    def run(self, address: int, size: int, old: Words, new: Words, downwards: bool = False) -> WrongWords | None:
         """Compares each word with `old`, and then stores `new`. Raises Mismatch unless the kernel went over all."""
         count = size // WORD
-        samples = self._tally + _Tally.samples.offset
+        samples = self._counters + _Counters.samples.offset
         args = self._kernel.pack(
-            [address, count, self._tally, samples, old.kind, old.key, new.kind, new.key, downwards]
+            [address, count, self._counters, samples, old.kind, old.key, new.kind, new.key, downwards]
         )
         launch = Launch(self._kernel.handle, -(-count // (self._threads * _WORDS_PER_THREAD)), self._threads, args)
         # Each sweep must count up to a number of its own, so neither zeros nor an earlier tally can pass for it.
-        receipt = c_uint32(next(_receipts)).value
-        tally = self._tallied(launch, _Tally(visited=receipt - count))
-        if missed := c_uint32(receipt - tally.visited).value:
+        goal = c_uint32(next(_goals)).value
+        counters = self._launch_with_counters(launch, _Counters(visited=goal - count))
+        if missed := c_uint32(goal - counters.visited).value:
             done = f"{count - missed} of {count} words" if missed <= count else "no valid count"
             raise Mismatch(f"the kernel that fills and verifies memory did not run to its end: it reported {done}")
-        if not tally.wrong and not tally.offered:
+        if not counters.wrong and not counters.offered:
             return None
-        found = (WrongWord(address + WORD * index, *rest) for index, *rest in tally.samples[: tally.offered])
-        return Damage(tally.wrong, sorted(found))
+        found = (WrongWord(address + WORD * index, *rest) for index, *rest in counters.samples[: counters.offered])
+        return WrongWords(counters.wrong, sorted(found))
 
-    def _tallied(self, launch: Launch, before: _Tally) -> _Tally:
-        backend, after = self._backend, _Tally()
+    def _launch_with_counters(self, launch: Launch, before: _Counters) -> _Counters:
+        backend, after = self._backend, _Counters()
         with self._busy:
             with spared():
-                backend.submit(Copy(self._tally, ctypes.addressof(before), TALLY_SIZE, "h2d"))
+                backend.submit(Copy(self._counters, ctypes.addressof(before), COUNTERS_SIZE, "h2d"))
                 backend.stream_wait(NULL_STREAM)
             backend.submit(launch, self._stream)
             backend.stream_wait(self._stream)
             with spared():
-                backend.submit(Copy(ctypes.addressof(after), self._tally, TALLY_SIZE, "d2h"))
+                backend.submit(Copy(ctypes.addressof(after), self._counters, COUNTERS_SIZE, "d2h"))
         return after

@@ -90,7 +90,7 @@ def for_each_pair(gpu: Gpu, body: Callable[[Gpu, Gpu], None], selection: Selecti
         raise _together(failures, len(pairs))
     reached = accessible(gpu)
     closed = [pair for pair in every_pair(gpu) if pair not in reached]
-    if closed and (odd := unlike_siblings(links(gpu), reached)):
+    if closed and (odd := pairs_lacking_access(links(gpu), reached)):
         raise Mismatch("; ".join(f"no peer access {_name(odd[link])}, unlike other pairs on {link}" for link in odd))
     gpu.trial.note(f"{len(pairs)} of {len(every_pair(gpu))} ordered pairs")
     if closed:
@@ -113,7 +113,7 @@ def _name(pairs: Collection[Pair]) -> str:
     return ", ".join(f"{first}->{second}" for first, second in list(pairs)[:_NAMED]) + rest
 
 
-def unlike_siblings(link_of: Mapping[Pair, str], reached: Collection[Pair]) -> dict[str, list[Pair]]:
+def pairs_lacking_access(link_of: Mapping[Pair, str], reached: Collection[Pair]) -> dict[str, list[Pair]]:
     """By kind of link, the pairs that lack the access which another pair on that kind has."""
     working = {link_of[pair] for pair in reached if pair in link_of}
     odd: dict[str, list[Pair]] = {}

@@ -24,27 +24,27 @@ _SUMMARIES: dict[Cause, str] = {
 }
 
 
-def attempt(gpu: Gpu, call: Callable[[], object], *, excuse: str | None) -> bool:
+def attempt(gpu: Gpu, call: Callable[[], object], *, optional_because: str | None) -> bool:
     """Returns whether the call worked. With an excuse, its refusal is a note; without one, it fails the check."""
-    if excuse is None:
+    if optional_because is None:
         call()
         return True
     try:
-        with falls_back(excuse):
+        with falls_back(optional_because):
             call()
     except DriverError as error:
-        gpu.trial.note(f"{excuse} ({error.call} gave {error.name})")
+        gpu.trial.note(f"{optional_because} ({error.call} gave {error.name})")
         return False
     return True
 
 
-def excuse_for_dmabuf(gpu: Gpu) -> str | None:
+def why_dmabuf_is_optional(gpu: Gpu) -> str | None:
     """NVIDIA's attribute describes the host's kernel module. A sandbox that has no NIC may refuse the export."""
     has_a_nic = any(not nic.withheld_by for nic in gpu.trial.facts.topology.nics) or Root().names(_SLINGSHOT_CARDS)
     return "no dma-buf: the export is refused, and no NIC would use it" if gpu.api == "cuda" and not has_a_nic else None
 
 
-def excuse_for_advice(gpu: Gpu) -> str | None:
+def why_advice_is_optional(gpu: Gpu) -> str | None:
     """gVisor passes read-mostly advice on to NVIDIA's driver only from 2026."""
     in_gvisor = gpu.api == "cuda" and gpu.context.driver.host.kernel_build() == _GVISOR_BUILD
     return "no advice: gVisor refuses it" if in_gvisor else None

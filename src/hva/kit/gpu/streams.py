@@ -79,18 +79,18 @@ class Pause:
 
     def __init__(self, limit_s: float = _PAUSE_S) -> None:
         self._limit = _PAUSE_UNDER_FAULT_S if injects_declared_fault(*_WAITS) else limit_s
-        self._cut = threading.Event()
+        self._released = threading.Event()
         # How long it lasted; None until it is over.
         self.seconds: float | None = None
 
     def __call__(self) -> None:
         started = time.perf_counter()
-        if not self._cut.wait(self._limit) and (injector := active_injector()) and injector.dropped_wait:
-            self._cut.wait(_PAUSE_IN_A_SWEEP_S)
+        if not self._released.wait(self._limit) and (injector := active_injector()) and injector.dropped_wait:
+            self._released.wait(_PAUSE_IN_A_SWEEP_S)
         self.seconds = time.perf_counter() - started
 
-    def cut_short(self) -> None:
-        self._cut.set()
+    def release(self) -> None:
+        self._released.set()
 
 
 class Stream:

@@ -71,7 +71,7 @@ def time_queued(
         for _ in range(count):
             work(stream)
         stream.record(end)
-        hold.cut_short()
+        hold.release()
         for each in filter(None, (stream, other)):
             each.wait()
         return end.seconds_since(start) / count

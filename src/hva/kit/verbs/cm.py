@@ -13,15 +13,15 @@ from hva.drivers.verbs.constants import RDMA_PS_TCP, CmEvent, QpState, name_of
 from hva.drivers.verbs.tables import CM
 from hva.kit.outcomes import Mismatch
 from hva.kit.verbs.nic import Nic
-from hva.kit.verbs.port import deadline_of, readable, wait_for
-from hva.kit.verbs.qp import ENDLESS, Qp
+from hva.kit.verbs.port import completion_timeout, readable, wait_for
+from hva.kit.verbs.qp import RNR_RETRY_FOREVER, Qp
 from hva.machine import network
 from hva.machine.files import Root
 
 _SIOCGIFADDR = 0x8915
 
 
-class Notice(NamedTuple):
+class ReceivedEvent(NamedTuple):
     """An event, copied before it was acknowledged."""
 
     cm_id: int
@@ -34,13 +34,13 @@ def ip_of(nic: Nic) -> str | None:
         return None if nic.port.address.ip.is_link_local else str(nic.port.address.ip)
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         try:
-            request = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("16s24x", (nic.rail.port.netdev or "").encode()))
+            request = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("16s24x", (nic.sysfs.port.netdev or "").encode()))
         except OSError:
             return None
     return socket.inet_ntoa(request[20:24])
 
 
-class Manager:
+class ConnectionManager:
     """One event channel and one id, which either listens or dials."""
 
     def __init__(self, nic: Nic) -> None:
@@ -57,33 +57,33 @@ class Manager:
         CM.call("listen", self.id, 1)
         return self.ip, socket.ntohs(CM.call("get_src_port", self.id))
 
-    def accept(self, qp: Qp, greeting: bytes) -> bytes:
+    def accept(self, qp: Qp, private_data: bytes) -> bytes:
         """Takes the next request on a queue pair in RESET, and returns its greeting. `id` becomes the connection's."""
         request = self.expect(CmEvent.CONNECT_REQUEST)
         self.id = request.cm_id
         self._advance(qp, QpState.INIT, QpState.RTR, QpState.RTS)
-        CM.call("accept", self.id, self._parameters(qp, greeting))
+        CM.call("accept", self.id, self._parameters(qp, private_data))
         self.expect(CmEvent.ESTABLISHED)
         return request.private_data
 
     def resolve(self, ip: str, port: int) -> None:
         """Finds the way to a listener."""
         # Well inside our own deadline: if an ARP reply comes very fast, the kernel sees it only when this time is up.
-        patience_ms = min(int(deadline_of(self.trial) * 200), 1 << 30)
+        patience_ms = min(int(completion_timeout(self.trial) * 200), 1 << 30)
         CM.call("resolve_addr", self.id, _sockaddr(self.ip, 0), _sockaddr(ip, port), patience_ms)
         self.expect(CmEvent.ADDR_RESOLVED)
         CM.call("resolve_route", self.id, patience_ms)
         self.expect(CmEvent.ROUTE_RESOLVED)
 
-    def dial(self, qp: Qp, greeting: bytes) -> bytes:
+    def connect(self, qp: Qp, private_data: bytes) -> bytes:
         """Connects a queue pair that is in RESET, and returns the listener's greeting."""
-        CM.call("connect", self.id, self._parameters(qp, greeting))
+        CM.call("connect", self.id, self._parameters(qp, private_data))
         response = self.expect(CmEvent.CONNECT_RESPONSE)
         self._advance(qp, QpState.INIT, QpState.RTR, QpState.RTS)
         CM.call("establish", self.id)
         return response.private_data
 
-    def hang_up(self, *, first: bool) -> None:
+    def disconnect(self, *, first: bool) -> None:
         """Both ends call it. The second learns of it from the first."""
         if first:
             CM.call("disconnect", self.id)
@@ -91,21 +91,21 @@ class Manager:
         if not first:
             CM.call("disconnect", self.id)
 
-    def expect(self, kind: CmEvent) -> Notice:
+    def expect(self, kind: CmEvent) -> ReceivedEvent:
         descriptor = structs.CmChannel.from_address(self._channel).fd
         wait_for(self.trial, lambda: readable(descriptor), f"RDMA CM's event {kind.name}", "rdma_get_cm_event")
         CM.call("get_cm_event", self._channel, pointer := ctypes.c_void_p())
         event = structs.CmEventRecord.from_address(pointer.value or 0)
         seen, status = name_of(CmEvent, event.event), event.status
         offer = event.param.conn
-        notice = Notice(event.id, ctypes.string_at(offer.private_data, offer.private_data_len))
+        received = ReceivedEvent(event.id, ctypes.string_at(offer.private_data, offer.private_data_len))
         if event.event == CmEvent.CONNECT_REQUEST:
             self._own(event.id)
         CM.call("ack_cm_event", pointer)
         if seen != kind.name:
             text = f"RDMA CM at {self.ip} gave {seen} (status {status}), expected {kind.name}"
             raise Mismatch(text, call="rdma_get_cm_event", error=seen)
-        return notice
+        return received
 
     def _own(self, cm_id: int) -> int:
         self.trial.defer(lambda: CM.call("destroy_id", cm_id))
@@ -116,11 +116,11 @@ class Manager:
             CM.call("init_qp_attr", self.id, attributes := structs.QpAttr(qp_state=state), mask := ctypes.c_int())
             qp.modify(attributes, mask.value)
 
-    def _parameters(self, qp: Qp, greeting: bytes) -> structs.ConnParam:
-        """It points into `greeting`, which the caller keeps."""
-        pointer = ctypes.cast(ctypes.c_char_p(greeting), ctypes.c_void_p).value
+    def _parameters(self, qp: Qp, private_data: bytes) -> structs.ConnParam:
+        """It points into `private_data`, which the caller keeps."""
+        pointer = ctypes.cast(ctypes.c_char_p(private_data), ctypes.c_void_p).value
         reads, retries = min(qp.port.limits.max_qp_rd_atom, 1), self.trial.settings.config.qp_retries
-        return structs.ConnParam(pointer, len(greeting), reads, reads, 0, retries, ENDLESS, 0, qp.number)
+        return structs.ConnParam(pointer, len(private_data), reads, reads, 0, retries, RNR_RETRY_FOREVER, 0, qp.number)
 
 
 def _sockaddr(ip: str, port: int) -> bytes:
@@ -132,12 +132,12 @@ def _sockaddr(ip: str, port: int) -> bytes:
 def ipoib_subnets(nic: Nic, root: Root) -> dict[str, set[str]]:
     """Returns the subnets of the port's IPoIB interface, each with all its interfaces. A RoCE port has none."""
     subnets = {} if nic.port.ethernet else network.subnets(root) or {}
-    return {subnet: members for subnet, members in subnets.items() if nic.rail.port.netdev in members}
+    return {subnet: members for subnet, members in subnets.items() if nic.sysfs.port.netdev in members}
 
 
 def why_ipoib_is_unfit(nic: Nic, root: Root) -> str | None:
     """Names what would send a connection request to another port, or to none. The kernel rejects such a request."""
-    name = nic.rail.port.netdev
+    name = nic.sysfs.port.netdev
     if nic.port.ethernet or not name:
         return None
     if root.text(f"{network.INTERFACES}/{name}/operstate") in ("down", "lowerlayerdown"):

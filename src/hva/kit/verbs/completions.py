@@ -13,7 +13,7 @@ from hva.drivers.verbs.structs import CompChannel, Wc
 from hva.drivers.verbs.tables import VERBS
 from hva.kit.outcomes import Mismatch, expect_equal
 from hva.kit.verbs.port import Port, readable, wait_for
-from hva.kit.verbs.work import Promise
+from hva.kit.verbs.work import ExpectedCompletion
 
 _BATCH = 16
 # Both halves of an id differ from request to request, so a driver that keeps only 32 bits shows.
@@ -22,22 +22,22 @@ _CQ_CONTEXT = 0xC0FFEE00
 
 
 @dataclass(eq=False)
-class Ticket:
+class PostedRequest:
     """A posted request."""
 
     queue: "WorkQueue"
     wr_id: int
-    promise: Promise
+    expected: ExpectedCompletion
     completion: Wc | None = None
 
     def wait(self) -> Wc:
         """Returns once it has completed as promised, and so has every earlier request of its queue."""
-        self.queue.cq.wait_for(lambda: self.completion, f"the {self} to complete", self.promise.call)
+        self.queue.cq.wait_for(lambda: self.completion, f"the {self} to complete", self.expected.call)
         assert self.completion
         return self.completion
 
     def __str__(self) -> str:
-        return f"{self.promise.what} {self.queue.path}".rstrip()
+        return f"{self.expected.what} {self.queue.path}".rstrip()
 
 
 @dataclass(eq=False)
@@ -48,34 +48,34 @@ class WorkQueue:
     qp_number: int
     # For messages: `to node2/mlx5_3`.
     path: str = ""
-    pending: deque[Ticket] = field(default_factory=deque)
+    pending: deque[PostedRequest] = field(default_factory=deque)
 
-    def admit(self, promise: Promise) -> Ticket:
-        ticket = Ticket(self, next(self.cq.ids), promise)
-        self.pending.append(ticket)
-        self.cq.tickets[ticket.wr_id] = ticket
-        return ticket
+    def admit(self, expected: ExpectedCompletion) -> PostedRequest:
+        posted = PostedRequest(self, next(self.cq.ids), expected)
+        self.pending.append(posted)
+        self.cq.posted_requests[posted.wr_id] = posted
+        return posted
 
     def forget(self, count: int) -> None:
         """Drops the newest requests: they were refused, or the queue was reset."""
         for _ in range(count):
-            del self.cq.tickets[self.pending.pop().wr_id]
+            del self.cq.posted_requests[self.pending.pop().wr_id]
 
-    def complete(self, ticket: Ticket, completion: Wc) -> None:
-        _verify(ticket, completion)
-        while (oldest := self.pending.popleft()) is not ticket:
-            if oldest.promise.signalled:
+    def complete(self, posted: PostedRequest, completion: Wc) -> None:
+        _verify(posted, completion)
+        while (oldest := self.pending.popleft()) is not posted:
+            if oldest.expected.signalled:
                 _reject(oldest, "was overtaken by the completion of a later request", "OUT_OF_ORDER")
-            del self.cq.tickets[oldest.wr_id]
-        del self.cq.tickets[ticket.wr_id]
-        ticket.completion = completion
+            del self.cq.posted_requests[oldest.wr_id]
+        del self.cq.posted_requests[posted.wr_id]
+        posted.completion = completion
 
 
 class Cq:
     def __init__(self, port: Port, depth: int, *, with_channel: bool = False) -> None:
         self.port = port
         self.ids = itertools.count(_ID_STEP, _ID_STEP)
-        self.tickets: dict[int, Ticket] = {}
+        self.posted_requests: dict[int, PostedRequest] = {}
         self._polled = (Wc * _BATCH)()
         self._channel = None
         if with_channel:
@@ -116,36 +116,36 @@ class Cq:
         expect_equal((cq.value, context.value), (self.handle, _CQ_CONTEXT), "the event's queue and context")
 
     def _deliver(self, completion: Wc) -> None:
-        ticket = self.tickets.get(completion.wr_id)
-        if ticket is None:
+        posted = self.posted_requests.get(completion.wr_id)
+        if posted is None:
             status = name_of(Status, completion.status)
             text = f"a completion ({status}) has the id {completion.wr_id:#x}, which no pending request has"
             raise Mismatch(text, call="ibv_poll_cq", error="WRONG_ID")
-        ticket.queue.complete(ticket, completion)
+        posted.queue.complete(posted, completion)
 
 
-def _verify(ticket: Ticket, completion: Wc) -> None:
-    promise = ticket.promise
-    if completion.status not in promise.statuses:
+def _verify(posted: PostedRequest, completion: Wc) -> None:
+    expected = posted.expected
+    if completion.status not in expected.statuses:
         status = name_of(Status, completion.status)
         vendor = f" (vendor error {completion.vendor_err:#x})" if completion.vendor_err else ""
-        wanted = "" if Status.SUCCESS in promise.statuses else " or ".join(each.name for each in promise.statuses)
-        _reject(ticket, f"ended with {status}{vendor}" + (wanted and f", expected {wanted}"), status)
-    fields: list[tuple[str, object, object]] = [("queue pair", completion.qp_num, ticket.queue.qp_number)]
+        wanted = "" if Status.SUCCESS in expected.statuses else " or ".join(each.name for each in expected.statuses)
+        _reject(posted, f"ended with {status}{vendor}" + (wanted and f", expected {wanted}"), status)
+    fields: list[tuple[str, object, object]] = [("queue pair", completion.qp_num, posted.queue.qp_number)]
     if completion.status == Status.SUCCESS:
-        if not promise.signalled:
-            _reject(ticket, "gave a completion although it was not signalled", "UNSIGNALLED")
-        fields.append(("opcode", name_of(WcOpcode, completion.opcode), promise.opcode.name))
-        if promise.length is not None:
-            fields.append(("length", completion.byte_len, promise.length))
-        if promise.opcode >= WcOpcode.RECV:
+        if not expected.signalled:
+            _reject(posted, "gave a completion although it was not signalled", "UNSIGNALLED")
+        fields.append(("opcode", name_of(WcOpcode, completion.opcode), expected.opcode.name))
+        if expected.length is not None:
+            fields.append(("length", completion.byte_len, expected.length))
+        if expected.opcode >= WcOpcode.RECV:
             immediate = socket.ntohl(completion.imm_data) if completion.wc_flags & WcFlag.WITH_IMM else None
-            fields.append(("immediate", immediate, promise.immediate))
-    for name, seen, expected in fields:
-        if seen != expected:
+            fields.append(("immediate", immediate, expected.immediate))
+    for name, seen, wanted_value in fields:
+        if seen != wanted_value:
             error = "WRONG_" + name.upper().replace(" ", "_")
-            _reject(ticket, f"completed with {name} {seen}, expected {expected}", error)
+            _reject(posted, f"completed with {name} {seen}, expected {wanted_value}", error)
 
 
-def _reject(ticket: Ticket, problem: str, error: str) -> NoReturn:
-    raise Mismatch(f"{ticket} {problem}", call=ticket.promise.call, error=error)
+def _reject(posted: PostedRequest, problem: str, error: str) -> NoReturn:
+    raise Mismatch(f"{posted} {problem}", call=posted.expected.call, error=error)

@@ -127,7 +127,7 @@ def join_locally(near: Qp, far: Qp) -> None:
     far.connect(near.endpoint)
 
 
-def facing_regions(domain: Domain, peer: Peer, size: int, tag: int = 1) -> tuple[HostRegion, Remote]:
+def paired_regions(domain: Domain, peer: Peer, size: int, tag: int = 1) -> tuple[HostRegion, Remote]:
     """Our region and the other rank's. The initiator's holds the pattern `tag`, and the target's is poisoned."""
     ours = domain.region(size, Pattern(tag) if peer.is_initiator else POISON)
     return ours, peer.exchange(ours.remote)
@@ -135,7 +135,7 @@ def facing_regions(domain: Domain, peer: Peer, size: int, tag: int = 1) -> tuple
 
 def write_to_peer(domain: Domain, qp: Qp, peer: Peer, size: int = 4 * KiB, tag: int = 1) -> None:
     """Both ranks call it."""
-    ours, theirs = facing_regions(domain, peer, size, tag)
+    ours, theirs = paired_regions(domain, peer, size, tag)
     if peer.is_initiator:
         qp.run(write(ours, theirs))
     peer.barrier()

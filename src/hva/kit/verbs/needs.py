@@ -23,7 +23,7 @@ SOFT_ROCE = (0xFFFFFF,)
 DATA_DIRECT_PATH = "mlx5dv_get_data_direct_sysfs_path"
 
 
-def unless(nic: Domain, has: object, what: str) -> Unmet | None:
+def unless_nic_has(nic: Domain, has: object, what: str) -> Unmet | None:
     return None if has else lacks_hardware(f"{nic.port} has no {what}")
 
 
@@ -49,22 +49,22 @@ def _has_symbol(table: Table, op: str) -> Unmet | None:
 
 @need("RDMA read")
 def READS(nic: Nic) -> Unmet | None:
-    return unless(nic, nic.port.limits.max_qp_rd_atom and nic.port.limits.max_qp_init_rd_atom, "RDMA read")
+    return unless_nic_has(nic, nic.port.limits.max_qp_rd_atom and nic.port.limits.max_qp_init_rd_atom, "RDMA read")
 
 
 @need("RDMA atomics")
 def ATOMICS(nic: Nic) -> Unmet | None:
-    return unless(nic, nic.port.limits.atomic_cap != IBV_ATOMIC_NONE, "atomics")
+    return unless_nic_has(nic, nic.port.limits.atomic_cap != IBV_ATOMIC_NONE, "atomics")
 
 
 @need("address handles")
 def DATAGRAMS(nic: Nic) -> Unmet | None:
-    return unless(nic, nic.port.limits.max_ah, "address handles, and so no datagrams")
+    return unless_nic_has(nic, nic.port.limits.max_ah, "address handles, and so no datagrams")
 
 
 @need("shared receive queues")
 def SRQS(nic: Nic) -> Unmet | None:
-    return unless(nic, nic.port.limits.max_srq, "shared receive queues")
+    return unless_nic_has(nic, nic.port.limits.max_srq, "shared receive queues")
 
 
 def takes_dmabuf(domain: int) -> bool:
@@ -73,7 +73,7 @@ def takes_dmabuf(domain: int) -> bool:
 
 
 def why_no_dmabuf_registration(domain: Domain) -> Unmet | None:
-    return _has_symbol(VERBS, "reg_dmabuf_mr") or unless(domain, takes_dmabuf(domain.pd), "dma-buf support")
+    return _has_symbol(VERBS, "reg_dmabuf_mr") or unless_nic_has(domain, takes_dmabuf(domain.pd), "dma-buf support")
 
 
 @need("dma-buf registration")
@@ -83,13 +83,13 @@ def DMABUF(nic: Nic) -> Unmet | None:
 
 @need("an mlx5 NIC", after=[symbol(MLX5, "mlx5dv_is_supported", made_by(NVIDIA, "an NVIDIA NIC"))])
 def MLX5_NIC(nic: Nic) -> Unmet | None:
-    return unless(nic, MLX5.call("mlx5dv_is_supported", nic.port.opened.device), "mlx5 direct verbs")
+    return unless_nic_has(nic, MLX5.call("mlx5dv_is_supported", nic.port.opened.device), "mlx5 direct verbs")
 
 
 @need("a Data Direct path", after=[symbol(MLX5, DATA_DIRECT_PATH, MLX5_NIC)])
 def DATA_DIRECT(nic: Nic) -> Unmet | None:
     code = MLX5.attempt(DATA_DIRECT_PATH, nic.port.context, ctypes.create_string_buffer(4 * KiB), 4 * KiB)
-    return unless(nic, code not in (*UNSUPPORTED, errno.ENODEV), "Data Direct path")
+    return unless_nic_has(nic, code not in (*UNSUPPORTED, errno.ENODEV), "Data Direct path")
 
 
 def data_direct_path(domain: Domain) -> str:

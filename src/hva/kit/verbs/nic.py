@@ -18,10 +18,10 @@ from hva.placement.rails import fabric_of
 
 @need("a usable RDMA port")
 def USABLE_NIC(trial: Trial) -> Unmet | None:
-    rail = rail_of(trial)
-    if rail is None:
+    nic_port = nic_port_of(trial)
+    if nic_port is None:
         return _why_none_was_chosen(trial)
-    unmet = obstacle_to(trial, rail, trial.slot.placement.gid_index)
+    unmet = why_port_is_unusable(trial, nic_port, trial.slot.placement.gid_index)
     if (
         unmet
         and unmet.kind == "broken"
@@ -32,7 +32,7 @@ def USABLE_NIC(trial: Trial) -> Unmet | None:
     return unmet
 
 
-def rail_of(trial: Trial) -> NicPort | None:
+def nic_port_of(trial: Trial) -> NicPort | None:
     """The rank's NIC and port, as sysfs describes them."""
     placement = trial.slot.placement
     nic = trial.facts.topology.nic(placement.hca)
@@ -40,23 +40,23 @@ def rail_of(trial: Trial) -> NicPort | None:
     return NicPort(nic, port) if nic and port else None
 
 
-def obstacle_to(trial: Trial, rail: NicPort, gid_index: int) -> Unmet | None:
+def why_port_is_unusable(trial: Trial, nic_port: NicPort, gid_index: int) -> Unmet | None:
     """Opens the port, so that a device that hangs or fails there does so once and not in every check."""
-    name, node = rail.nic.name, f"/dev/infiniband/{rail.nic.uverbs}"
-    if rail.nic.withheld_by:
-        return Unmet("withheld", f"{rail.nic.withheld_by} keeps {name} from us")
-    if not rail.nic.uverbs:
+    name, node = nic_port.nic.name, f"/dev/infiniband/{nic_port.nic.uverbs}"
+    if nic_port.nic.withheld_by:
+        return Unmet("withheld", f"{nic_port.nic.withheld_by} keeps {name} from us")
+    if not nic_port.nic.uverbs:
         return _broken(f"{name} has no user-space interface; load the kernel module ib_uverbs")
     if Root().access(node) == errno.ENOENT:
         return _broken(f"{name} has no device node {node}; udev should have made it")
     try:
         with listed_devices() as devices:
             if name not in devices:
-                driver = f" (kernel driver {rail.nic.driver})" if rail.nic.driver else ""
+                driver = f" (kernel driver {nic_port.nic.driver})" if nic_port.nic.driver else ""
                 return _broken(f"libibverbs has no provider for {name}{driver}; install ibverbs-providers")
             if Device.from_address(devices[name]).transport_type != IBV_TRANSPORT_IB:
                 return lacks_hardware(f"{name} is neither InfiniBand nor RoCE")
-        state = Port(trial, name, rail.port.number, gid_index).attributes.state
+        state = Port(trial, name, nic_port.port.number, gid_index).attributes.state
     except LibraryError as error:
         return Unmet(
             "broken", f"{name} is there, but libibverbs is not: {error}", for_us_alone=trial.facts.in_container
@@ -66,9 +66,11 @@ def obstacle_to(trial: Trial, rail: NicPort, gid_index: int) -> Unmet | None:
             return _broken(f"no permission to open {node}, the node of {name}; its mode should be 0666")
         return _broken(f"{name} can't be opened: {error}")
     if state != PortState.ACTIVE:
-        return _broken(f"no ACTIVE port: {rail} is {name_of(PortState, state)} (link: {rail.port.phys_state})")
+        return _broken(f"no ACTIVE port: {nic_port} is {name_of(PortState, state)} (link: {nic_port.port.phys_state})")
     if gid_index < 0:
-        return _broken(f"no usable GID on {rail}; give {rail.port.netdev or 'its network interface'} an IP address")
+        return _broken(
+            f"no usable GID on {nic_port}; give {nic_port.port.netdev or 'its network interface'} an IP address"
+        )
     return None
 
 
@@ -97,12 +99,12 @@ class Nic(Domain, Fixture):
     part = "nic"
 
     def __init__(self, trial: Trial) -> None:
-        rail = rail_of(trial)
-        if rail is None:
+        nic_port = nic_port_of(trial)
+        if nic_port is None:
             raise RuntimeError("this check needs a NIC")
         # What sysfs says of it.
-        self.rail = rail
-        super().__init__(Port(trial, rail.nic.name, rail.port.number, trial.slot.placement.gid_index))
+        self.sysfs = nic_port
+        super().__init__(Port(trial, nic_port.nic.name, nic_port.port.number, trial.slot.placement.gid_index))
 
     def call(self, symbol: str, *args: object, returns_pointer: bool = False) -> int:
         """Any function of the verbs libraries, with ctypes values or plain integers as arguments."""

@@ -182,12 +182,12 @@ class Port:
         return words
 
 
-def deadline_of(trial: Trial) -> float:
+def completion_timeout(trial: Trial) -> float:
     config = trial.settings.config
     return config.completion_timeout_s * config.timeout_scale
 
 
-def comes_true(trial: Trial, condition: Callable[[], object], within_s: float) -> bool:
+def poll_until(trial: Trial, condition: Callable[[], object], within_s: float) -> bool:
     """Raises PartnerLost if the other rank fails meanwhile."""
     started = time.monotonic()
     while True:
@@ -206,8 +206,8 @@ def comes_true(trial: Trial, condition: Callable[[], object], within_s: float) -
 
 def wait_for(trial: Trial, condition: Callable[[], object], what: str, call: str = "") -> None:
     """Raises Mismatch, with the error `TIMEOUT`, unless the condition holds within the completion deadline."""
-    if not comes_true(trial, condition, deadline_of(trial)):
-        raise Mismatch(f"waited {deadline_of(trial):g} s in vain for {what}", call=call, error="TIMEOUT")
+    if not poll_until(trial, condition, completion_timeout(trial)):
+        raise Mismatch(f"waited {completion_timeout(trial):g} s in vain for {what}", call=call, error="TIMEOUT")
 
 
 def readable(descriptor: int) -> bool:

@@ -13,12 +13,12 @@ from hva.drivers.verbs import structs
 from hva.drivers.verbs.constants import IBV_ATOMIC_NONE, Access, QpMask, QpState, QpType, Status, WcOpcode, name_of
 from hva.drivers.verbs.tables import VERBS
 from hva.kit.outcomes import Mismatch
-from hva.kit.verbs.completions import Cq, Ticket, WorkQueue
+from hva.kit.verbs.completions import Cq, PostedRequest, WorkQueue
 from hva.kit.verbs.port import Address, Port, mtu_bytes
-from hva.kit.verbs.work import QKEY, Local, Promise, Work, chain_of, regions_of, scatter_list
+from hva.kit.verbs.work import QKEY, ExpectedCompletion, Local, Work, chain_of, regions_of, scatter_list
 from hva.model.units import format_size
 
-ENDLESS = 7
+RNR_RETRY_FOREVER = 7
 _MOST_READS = 16
 _RNR_TIMER_640_US = 12
 
@@ -65,7 +65,7 @@ class Shape:
     entries: int = 1
     inline: int = 0
     # How often a send that finds no receive is tried again.
-    rnr_retries: int = ENDLESS
+    rnr_retries: int = RNR_RETRY_FOREVER
     sq_sig_all: int = 0
     # Its receives lie where the CPU can't reach. mlx5 would deliver a send of up to 64 bytes with the CPU, and crash.
     into_gpu: bool = False
@@ -175,10 +175,10 @@ class Qp:
         if seen != state.name:
             raise Mismatch(f"the queue pair is in {seen}, expected {state.name}", call="ibv_query_qp", error=seen)
 
-    def prepare(self, *works: Work) -> tuple["ctypes.Array[structs.SendWr]", Ticket]:
+    def prepare(self, *works: Work) -> tuple["ctypes.Array[structs.SendWr]", PostedRequest]:
         """The requests as one chain, for the caller to post, and the ticket of the last."""
-        tickets = [self._sends.admit(work.promise) for work in works]
-        return chain_of(works, [ticket.wr_id for ticket in tickets]), tickets[-1]
+        posted_requests = [self._sends.admit(work.expected) for work in works]
+        return chain_of(works, [posted.wr_id for posted in posted_requests]), posted_requests[-1]
 
     def submit(self, chain: "ctypes.Array[structs.SendWr]") -> None:
         try:
@@ -187,47 +187,49 @@ class Qp:
             self._sends.forget(len(chain))
             raise
 
-    def post(self, *works: Work) -> Ticket:
+    def post(self, *works: Work) -> PostedRequest:
         """Posts the requests in one call. The ticket is the last one's."""
-        chain, ticket = self.prepare(*works)
+        chain, posted = self.prepare(*works)
         self.submit(chain)
-        return ticket
+        return posted
 
     def run(self, *works: Work) -> None:
         """Posts the requests and waits for the last."""
         self.post(*works).wait()
 
-    def receive(self, target: Local, size: int | None = None, immediate: int | None = None) -> Ticket:
+    def receive(self, target: Local, size: int | None = None, immediate: int | None = None) -> PostedRequest:
         """Posts a receive for a send of `size` bytes; by default, one that fills the target."""
         size = sum(region.size for region in regions_of(target)) if size is None else size
         what = f"{format_size(size)} receive"
-        return self._post_receive(target, Promise("RECV", what, WcOpcode.RECV, length=size, immediate=immediate))
+        return self._post_receive(
+            target, ExpectedCompletion("RECV", what, WcOpcode.RECV, length=size, immediate=immediate)
+        )
 
-    def receive_write(self, size: int, immediate: int) -> Ticket:
+    def receive_write(self, size: int, immediate: int) -> PostedRequest:
         """Posts the receive that a write with an immediate consumes."""
         what, opcode = f"receive of a {format_size(size)} write", WcOpcode.RECV_RDMA_WITH_IMM
-        return self._post_receive((), Promise(opcode.name, what, opcode, length=size, immediate=immediate))
+        return self._post_receive((), ExpectedCompletion(opcode.name, what, opcode, length=size, immediate=immediate))
 
-    def receive_error(self, target: Local, *statuses: Status) -> Ticket:
+    def receive_error(self, target: Local, *statuses: Status) -> PostedRequest:
         """Posts a receive that must end with one of these errors."""
-        return self._post_receive(target, Promise("RECV", "receive", WcOpcode.RECV, statuses))
+        return self._post_receive(target, ExpectedCompletion("RECV", "receive", WcOpcode.RECV, statuses))
 
-    def _post_receive(self, target: Local, promise: Promise) -> Ticket:
-        ticket = self._receives.admit(promise)
-        request = structs.RecvWr(ticket.wr_id, None, *scatter_list(regions_of(target)))
+    def _post_receive(self, target: Local, expected: ExpectedCompletion) -> PostedRequest:
+        posted = self._receives.admit(expected)
+        request = structs.RecvWr(posted.wr_id, None, *scatter_list(regions_of(target)))
         if self.shape.srq:
             VERBS.call("post_srq_recv", self.shape.srq, request, ctypes.c_void_p(), at=self.port.ops.post_srq_recv)
         else:
             VERBS.call("post_recv", self.handle, request, ctypes.c_void_p(), at=self.port.ops.post_recv)
-        return ticket
+        return posted
 
 
-def held_mtu(qp: Qp) -> int:
+def reported_mtu(qp: Qp) -> int:
     """As the driver reports it. bnxt_re shifts the field twice and always says 256, so there it is what we asked."""
     return qp.mtu if qp.port.limits.vendor_id == _BROADCOM else mtu_bytes(qp.query("path_mtu").path_mtu)
 
 
-def held_port(qp: Qp) -> int:
+def reported_port(qp: Qp) -> int:
     """As the driver reports it, if there is a choice. ionic and older bnxt_re have one port, and call it 0."""
     return qp.port.number if qp.port.limits.phys_port_cnt == 1 else int(qp.query("port_num").port_num)
 

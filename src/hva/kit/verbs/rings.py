@@ -9,20 +9,20 @@ from typing import Any
 from hva.drivers.call_hooks import in_flight
 from hva.drivers.native import address_of, clock, libc_function, native
 from hva.drivers.verbs.constants import Status, WcOpcode
-from hva.drivers.verbs.loops import Answer, Ending, GiveUp, Host, RingState
+from hva.drivers.verbs.loops import GiveUp, HostCalls, LoopStatus, PingPongReply, RingState
 from hva.drivers.verbs.structs import QpInitAttr, RecvWr, Wc
 from hva.drivers.verbs.tables import VERBS
 from hva.kit.outcomes import Mismatch
 from hva.kit.verbs.completions import Cq, WorkQueue
 from hva.kit.verbs.domain import Domain
 from hva.kit.verbs.memory import Region
-from hva.kit.verbs.port import deadline_of
+from hva.kit.verbs.port import completion_timeout
 from hva.kit.verbs.qp import Qp, Shape
-from hva.kit.verbs.work import Promise, Work, chain_of, scatter_list
+from hva.kit.verbs.work import ExpectedCompletion, Work, chain_of, scatter_list
 from hva.model.units import format_size
 
 
-def own_queues(domain: Domain, shape: Shape) -> tuple[Shape, Cq]:
+def with_separate_cqs(domain: Domain, shape: Shape) -> tuple[Shape, Cq]:
     """The shape with a new completion queue for its sends, and another for its receives, which is returned."""
     sends, receives = Cq(domain.port, shape.sends), Cq(domain.port, shape.receives)
 
@@ -36,29 +36,31 @@ def own_queues(domain: Domain, shape: Shape) -> tuple[Shape, Cq]:
 class Ring:
     """Nothing else may complete on its completion queue while a loop runs. The number of requests is a power of 2."""
 
-    def __init__(self, qp: Qp, cq: Cq, op: str, requests: Sequence[Any], promise: Promise, stride: int = 1) -> None:
-        self.qp, self.promise, self.depth = qp, promise, len(requests)
+    def __init__(
+        self, qp: Qp, cq: Cq, op: str, requests: Sequence[Any], expected: ExpectedCompletion, stride: int = 1
+    ) -> None:
+        self.qp, self.expected, self.depth = qp, expected, len(requests)
         self._op, self._queue, self._requests = op, WorkQueue(cq, qp.number, f"with {qp.partner}"), requests
         self._pointers = [VERBS.pointer(each, getattr(qp.port.ops, each)) for each in (op, "poll_cq")]
         addresses = (ctypes.c_void_p * self.depth)(*map(ctypes.addressof, requests))
-        shape = self.depth, stride, promise.length or 0
+        shape = self.depth, stride, expected.length or 0
         self.state = RingState(*map(address_of, self._pointers), qp.handle, cq.handle, addresses, *shape)
 
     @classmethod
     def of_sends(cls, qp: Qp, works: Sequence[Work], stride: int = 1) -> "Ring":
         """Only every `stride`-th is signalled, so a loop must post a multiple of that."""
         thinned = [work.unsignalled() if number % stride else work for number, work in enumerate(works, 1)]
-        return cls(qp, qp.cq, "post_send", [chain_of([work], [0]) for work in thinned], works[0].promise, stride)
+        return cls(qp, qp.cq, "post_send", [chain_of([work], [0]) for work in thinned], works[0].expected, stride)
 
     @classmethod
     def of_receives(cls, qp: Qp, cq: Cq, targets: Sequence[Region], *, of_writes: bool = False) -> "Ring":
         """For sends that fill the targets, or for writes with an immediate that do."""
         requests = [RecvWr(0, None, *scatter_list([] if of_writes else [target])) for target in targets]
         opcode, size = WcOpcode.RECV_RDMA_WITH_IMM if of_writes else WcOpcode.RECV, targets[0].size
-        promise = Promise(
+        expected = ExpectedCompletion(
             opcode.name, f"{format_size(size)} receive", opcode, length=size, immediate=0 if of_writes else None
         )
-        return cls(qp, cq, "post_recv", requests, promise)
+        return cls(qp, cq, "post_recv", requests, expected)
 
     def prime(self, count: int) -> None:
         """Posts as many of the next `count` as fit, and waits for none."""
@@ -78,23 +80,24 @@ class Ring:
         A turn includes the other side's answer: a completion of `receives`, or the byte at the first address of
         `boxes` becoming the turn's number, which we put at the second.
         """
-        answer = Answer(ctypes.pointer(receives.state) if receives else None, *(boxes or ()))
+        answer = PingPongReply(ctypes.pointer(receives.state) if receives else None, *(boxes or ()))
         times, rings = (ctypes.c_uint64 * (count + 1))(), [self, receives] if receives else [self]
         _run(native().hva_verbs_turns, rings, ctypes.byref(self.state), ctypes.byref(answer), starts, count, times)
         return [(times[turn + 1] - times[turn]) / 1e9 for turn in range(count)]
 
     def raise_if_stopped(self) -> None:
-        state, promise = self.state, self.promise
-        match Ending(state.ending):
-            case Ending.POST_FAILED:
+        state, expected = self.state, self.expected
+        match LoopStatus(state.ending):
+            case LoopStatus.POST_FAILED:
                 raise VERBS.error(self._op, errno.EIO if state.error == -1 else abs(state.error))
-            case Ending.POLL_FAILED:
+            case LoopStatus.POLL_FAILED:
                 raise VERBS.error("poll_cq", state.error)
-            case Ending.GAVE_UP:
-                text = f"waited {deadline_of(self.qp.port.trial):g} s in vain for a {promise.what} {self._queue.path}"
-                raise Mismatch(text, call=promise.call, error="TIMEOUT")
-            case Ending.WRONG_COMPLETION:
-                self._queue.complete(self._queue.admit(promise), wrong := Wc.from_buffer_copy(state.wrong))
+            case LoopStatus.GAVE_UP:
+                timeout = completion_timeout(self.qp.port.trial)
+                text = f"waited {timeout:g} s in vain for a {expected.what} {self._queue.path}"
+                raise Mismatch(text, call=expected.call, error="TIMEOUT")
+            case LoopStatus.WRONG_COMPLETION:
+                self._queue.complete(self._queue.admit(expected), wrong := Wc.from_buffer_copy(state.wrong))
                 text = f"completion {state.completed} ({Status(wrong.status).name}) has the wrong id {wrong.wr_id:#x}"
                 raise Mismatch(text, call="ibv_poll_cq", error="WRONG_ID")
 
@@ -116,9 +119,9 @@ def _run(loop: Callable[..., Any], rings: Sequence[Ring], *args: object) -> int:
             trial.heed_partner()
         except BaseException as error:  # It can't pass through C.
             interruptions.append(error)
-        return bool(interruptions) or waited_ns / 1e9 > deadline_of(trial)
+        return bool(interruptions) or waited_ns / 1e9 > completion_timeout(trial)
 
-    host = Host(clock(), libc_function("sched_yield"), GiveUp(give_up))
+    host = HostCalls(clock(), libc_function("sched_yield"), GiveUp(give_up))
     with in_flight("a loop of ibv_post_send and ibv_poll_cq"):
         result: int = loop(ctypes.byref(host), *args)
     if interruptions:

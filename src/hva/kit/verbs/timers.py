@@ -17,8 +17,8 @@ from hva.kit.peer import Peer
 from hva.kit.verbs.domain import USUAL_ACCESS
 from hva.kit.verbs.memory import HostRegion, Region, Remote
 from hva.kit.verbs.nic import Nic
-from hva.kit.verbs.qp import Qp, Shape, held_mtu
-from hva.kit.verbs.rings import Ring, own_queues
+from hva.kit.verbs.qp import Qp, Shape, reported_mtu
+from hva.kit.verbs.rings import Ring, with_separate_cqs
 from hva.kit.verbs.work import Work, read, send, write
 from hva.machine.files import Root
 from hva.machine.link_rates import narrowest, rdma_link
@@ -68,7 +68,7 @@ def stream(nic: Nic, peer: Peer, meter: Meter, name: str, verb: Verb, size: int,
     relaxed = VERBS.has("reg_mr_iova2")
     memory = allocate(pieces * size, access=USUAL_ACCESS | Access.RELAXED_ORDERING if relaxed else USUAL_ACCESS)
     shape = Shape(sends=DEPTH, receives=_RECEIVES if verb == "send" else 1, into_gpu=not isinstance(memory, HostRegion))
-    shape, arrivals = own_queues(nic, shape)
+    shape, arrivals = with_separate_cqs(nic, shape)
     qp = nic.connect(peer, shape)
     parts, theirs = cast(Region, memory).split(pieces), peer.exchange(cast(Region, memory).remote)
     receipt = _receipt(nic, peer, meter, qp, memory, size >= SATURATING)
@@ -108,7 +108,9 @@ def ping_pong(nic: Nic, peer: Peer, meter: Meter, name: str, verb: Verb, allocat
     outgoing, incoming = allocate(_PING), allocate(_PING)
     ours, inbox = cast(Region, outgoing), cast(Region, incoming)
     on_host = isinstance(outgoing, HostRegion) and isinstance(incoming, HostRegion)
-    shape, arrivals = own_queues(nic, Shape(sends=2, receives=DEPTH, inline=_PING * on_host, into_gpu=not on_host))
+    shape, arrivals = with_separate_cqs(
+        nic, Shape(sends=2, receives=DEPTH, inline=_PING * on_host, into_gpu=not on_host)
+    )
     qp, theirs = nic.connect(peer, shape), peer.exchange((ours if verb == "read" else inbox).remote)
     receipt, boxes, receives = _receipt(nic, peer, meter, qp, outgoing, False), None, None
     work = _work(verb, inbox if verb == "read" else ours, theirs)
@@ -236,7 +238,7 @@ def _receipt(nic: Nic, peer: Peer, meter: Meter, qp: Qp, memory: Memory, saturat
         meter.withhold(reason)
     # Within one port the data never reaches the wire, and crosses the bus twice.
     looped, on_host = qp.partner == nic.port.address.name, isinstance(memory, HostRegion)
-    card, gbps = nic.rail.nic, None if looped else nic.rail.port.gbps
+    card, gbps = nic.sysfs.nic, None if looped else nic.sysfs.port.gbps
     gpu = None if on_host else pci_gpu(nic.trial, nic.trial.slot.placement.gpu)
     direct = on_host or share_a_switch(card.path, gpu.path if gpu else None)
     ours = rdma_link(Root(), card, gbps, gpu), saturates and bool(gbps) and direct
@@ -246,7 +248,7 @@ def _receipt(nic: Nic, peer: Peer, meter: Meter, qp: Qp, memory: Memory, saturat
 
 
 def _receipt_of(qp: Qp, *works: Work) -> Receipt:
-    return Receipt(timer=TIMER, path=f"{' and '.join(work.promise.what for work in works)} {_connection(qp)}")
+    return Receipt(timer=TIMER, path=f"{' and '.join(work.expected.what for work in works)} {_connection(qp)}")
 
 
 def _connection(qp: Qp) -> str:
@@ -254,5 +256,5 @@ def _connection(qp: Qp) -> str:
     seen = qp.query("dest_qp_num", "max_rd_atomic")
     return (
         f"from {qp.port.address.name} to queue pair {seen.dest_qp_num} of {qp.partner}, "
-        f"MTU {held_mtu(qp)}, {seen.max_rd_atomic} reads at once"
+        f"MTU {reported_mtu(qp)}, {seen.max_rd_atomic} reads at once"
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from hva.kit.patterns import render
-from hva.kit.verbs.completions import Cq, Ticket
+from hva.kit.verbs.completions import Cq, PostedRequest
 from hva.kit.verbs.domain import Domain
 from hva.kit.verbs.memory import HostRegion
 from hva.kit.verbs.qp import Qp, Shape
@@ -25,7 +25,7 @@ class _Transfer:
     target: Span
     source: Span
     # Once all of them have completed, the data is in memory.
-    tickets: list[Ticket]
+    posted_requests: list[PostedRequest]
 
 
 class NicWalker(Walker):
@@ -88,21 +88,21 @@ class NicWalker(Walker):
         # New bytes, or a transfer that repeats an earlier one could be lost unseen.
         self._part(target).fill(self.pattern())
         self.log(f"post a {way} of {source} to {target} on q{connection}")
-        tickets = self._ways[way](*self._connections[connection], self._part(target), self._part(source))
+        posted_requests = self._ways[way](*self._connections[connection], self._part(target), self._part(source))
         self._models[target.buffer][target.slice] = self._models[source.buffer][source.slice]
-        self._pending[connection].append(_Transfer(target, source, tickets))
+        self._pending[connection].append(_Transfer(target, source, posted_requests))
 
-    def _write(self, near: Qp, far: Qp, target: HostRegion, source: HostRegion) -> list[Ticket]:
+    def _write(self, near: Qp, far: Qp, target: HostRegion, source: HostRegion) -> list[PostedRequest]:
         """As NCCL does it: the data unsignalled, and behind it an empty write whose immediate tells the receiver."""
         immediate = self.dice.getrandbits(32)
         arrival = far.receive_write(0, immediate)
         return [near.post(write(source, target.remote).unsignalled(), write((), target.remote, immediate)), arrival]
 
-    def _send(self, near: Qp, far: Qp, target: HostRegion, source: HostRegion) -> list[Ticket]:
+    def _send(self, near: Qp, far: Qp, target: HostRegion, source: HostRegion) -> list[PostedRequest]:
         arrival = far.receive(target)
         return [near.post(send(source)), arrival]
 
-    def _read(self, near: Qp, far: Qp, target: HostRegion, source: HostRegion) -> list[Ticket]:
+    def _read(self, near: Qp, far: Qp, target: HostRegion, source: HostRegion) -> list[PostedRequest]:
         return [near.post(read(target, source.remote))]
 
     def _poll(self) -> None:
@@ -117,8 +117,8 @@ class NicWalker(Walker):
         transfer = self._pending[connection].popleft()
         target = transfer.target
         self.log(f"poll q{connection}, and verify {target}")
-        for ticket in transfer.tickets:
-            ticket.wait()
+        for posted in transfer.posted_requests:
+            posted.wait()
         self._part(target).expect(bytes(self._models[target.buffer][target.slice]), str(target))
 
     def _part(self, span: Span) -> HostRegion:

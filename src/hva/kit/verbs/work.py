@@ -37,7 +37,7 @@ class Destination:
 
 
 @dataclass(frozen=True)
-class Promise:
+class ExpectedCompletion:
     """What a completion must say. Of a failed one, only the status, the id and the queue pair are defined."""
 
     # The work request's opcode, for `Mismatch.call`.
@@ -76,11 +76,13 @@ class Work:
         return replace(self, statuses=statuses)
 
     @property
-    def promise(self) -> Promise:
+    def expected(self) -> ExpectedCompletion:
         (opcode, words), size = _COMPLETES_AS[self.opcode], sum(region.size for region in self.local)
         length = size if self.opcode == Opcode.RDMA_READ or self.opcode in _ATOMICS else None
         signalled = bool(self.flags & SendFlag.SIGNALED)
-        return Promise(self.opcode.name, f"{format_size(size)} {words}", opcode, self.statuses, signalled, length)
+        return ExpectedCompletion(
+            self.opcode.name, f"{format_size(size)} {words}", opcode, self.statuses, signalled, length
+        )
 
     def encode(self, request: SendWr) -> None:
         request.opcode, request.send_flags = self.opcode, self.flags

@@ -18,7 +18,7 @@ SIZE = 300 * KiB + 5
 
 @pytest.fixture(autouse=True)
 def _small_buffers_count_as_large(monkeypatch):
-    monkeypatch.setattr(buffers, "SWEPT_FROM", 64 * KiB)
+    monkeypatch.setattr(buffers, "BY_KERNEL_FROM", 64 * KiB)
 
 
 def intercept(gpu, monkeypatch, kind, instead):

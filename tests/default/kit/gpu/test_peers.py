@@ -3,7 +3,7 @@
 from itertools import permutations
 
 from hva.gate.selection import time_limit
-from hva.kit.gpu.peers import nvlinks, pci_link, peer_pairs, unlike_siblings
+from hva.kit.gpu.peers import nvlinks, pairs_lacking_access, pci_link, peer_pairs
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 from hva.model.topology import PciPath
@@ -11,7 +11,7 @@ from hva.model.topology import PciPath
 
 def test_a_gpu_that_has_dropped_off_a_switch_is_unlike_the_others():
     reached = [pair for pair in permutations(range(8), 2) if 5 not in pair]
-    [(link, odd)] = unlike_siblings(nvlinks(reached, 8), reached).items()
+    [(link, odd)] = pairs_lacking_access(nvlinks(reached, 8), reached).items()
     assert link == "NVSwitch"
     assert odd == [pair for pair in permutations(range(8), 2) if 5 in pair]
 
@@ -20,13 +20,13 @@ def test_a_cube_mesh_in_which_some_pairs_have_no_link_is_healthy():
     reached = [
         (one, other) for one, other in permutations(range(8), 2) if one // 4 == other // 4 or one % 4 == other % 4
     ]
-    assert unlike_siblings(nvlinks(reached, 8), reached) == {}
+    assert pairs_lacking_access(nvlinks(reached, 8), reached) == {}
 
 
 def test_pairs_across_sockets_are_compared_only_with_each_other():
     links = {pair: "near" if pair[0] // 2 == pair[1] // 2 else "far" for pair in permutations(range(4), 2)}
-    assert unlike_siblings(links, [(0, 1), (1, 0), (2, 3), (3, 2)]) == {}
-    assert unlike_siblings(links, [(0, 1), (1, 0)]) == {"near": [(2, 3), (3, 2)]}
+    assert pairs_lacking_access(links, [(0, 1), (1, 0), (2, 3), (3, 2)]) == {}
+    assert pairs_lacking_access(links, [(0, 1), (1, 0)]) == {"near": [(2, 3), (3, 2)]}
 
 
 def test_a_link_through_the_cpu_is_unknown_where_numa_nodes_are_hidden():

@@ -59,7 +59,7 @@ def ask(monkeypatch):
             gpu.stands_in = sim
             gpu.device, rail = facts.runtime.devices[0], all_rails(facts.topology)[nic]
             port = Named(device=rail.nic.name, limits=SimpleNamespace(vendor_id=vendor))
-            answers.append(question(gpu, SimpleNamespace(port=port, rail=rail)))
+            answers.append(question(gpu, SimpleNamespace(port=port, sysfs=rail)))
 
         result = on_gpu(f"sim-{api}", body)
         assert result.outcome == "pass", result

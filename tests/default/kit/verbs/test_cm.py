@@ -29,7 +29,7 @@ def nic_with(monkeypatch):
         monkeypatch.setattr(connection, "Root", lambda: root)
         monkeypatch.setattr(connection, "ip_of", lambda nic: "10.0.1.7")
         port = SimpleNamespace(netdev="ib1")
-        return SimpleNamespace(port=SimpleNamespace(ethernet=ethernet), rail=SimpleNamespace(port=port))
+        return SimpleNamespace(port=SimpleNamespace(ethernet=ethernet), sysfs=SimpleNamespace(port=port))
 
     return nic_with
 

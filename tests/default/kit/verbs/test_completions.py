@@ -14,9 +14,9 @@ GOOD_RECEIVE = {"opcode": WcOpcode.RECV, "byte_len": 64, "wc_flags": WcFlag.WITH
 
 def receive(scripted, **changes):
     def body(nic):
-        ticket = nic.qp().receive(nic.region(64), immediate=7)
+        posted = nic.qp().receive(nic.region(64), immediate=7)
         scripted.complete(0, **GOOD_RECEIVE | changes)
-        ticket.wait()
+        posted.wait()
 
     return scripted.run(body)
 
@@ -25,10 +25,10 @@ def post(scripted, works, completions, **settings):
     """`works` makes the requests from a region; `completions` are the position and the fields of each."""
 
     def body(nic):
-        ticket = nic.qp().post(*works(nic.region(64)))
+        posted = nic.qp().post(*works(nic.region(64)))
         for position, fields in completions:
             scripted.complete(position, **{"opcode": WcOpcode.RDMA_WRITE, **fields})
-        ticket.wait()
+        posted.wait()
 
     return scripted.run(body, **settings)
 

@@ -11,7 +11,7 @@ from hva.agent.catalogue import load_builtin
 from hva.checks.verbs import device
 from hva.checks.verbs.connection import expect_as_told
 from hva.checks.verbs.datagrams import expect_source
-from hva.checks.verbs.device import spare_rails
+from hva.checks.verbs.device import spare_ports
 from hva.checks.verbs.one_sided import data_lands_first
 from hva.checks.verbs.refusals import draining_shared_queue_raises_an_event, each_mistake_has_its_own_status
 from hva.drivers.verbs.constants import Opcode
@@ -24,7 +24,7 @@ from hva.kit.outcomes import Mismatch
 from hva.kit.trial import Trial
 from hva.kit.verbs import Endpoint, Qp, Shape
 from hva.kit.verbs.needs import ATOMICS, READS, SRQS
-from hva.kit.verbs.nic import USABLE_NIC, rail_of
+from hva.kit.verbs.nic import USABLE_NIC, nic_port_of
 from hva.model.facts import RankSlot
 from hva.model.settings import Config, Settings
 from hva.placement.rails import fabric_of
@@ -144,7 +144,7 @@ def test_a_port_with_roce_off_escapes_the_loopback_only_if_no_job_needs_it(witho
     tree = node(gpus=2)
     tree.nic("storage")
     tree.port(without_roce, gids={})
-    assert list(map(str, spare_rails(fabric_of(tree.facts(), Config(nics=nics))))) == spare
+    assert list(map(str, spare_ports(fabric_of(tree.facts(), Config(nics=nics))))) == spare
 
 
 def loopbacks(monkeypatch, tree, broken, **config):
@@ -160,7 +160,7 @@ def loopbacks(monkeypatch, tree, broken, **config):
     trial = Trial(
         "", settings, facts, RankSlot(rank=0, host="node", worker_index=0, placement=place(facts, settings, 0))
     )
-    nic = SimpleNamespace(trial=trial, rail=rail_of(trial))
+    nic = SimpleNamespace(trial=trial, sysfs=nic_port_of(trial))
     return execute(lambda _: device.every_active_port_carries_a_loopback(nic), trial)
 
 

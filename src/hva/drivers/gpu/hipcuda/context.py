@@ -20,21 +20,21 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _host_functions: dict[int, Callable[[], object]] = {}
-_tickets = itertools.count(1)
+_keys = itertools.count(1)
 
 
 # The one callback that drivers get. It is never freed, however late they call it.
-_run_host_function = HostFunction(lambda ticket: _host_functions[ticket]())
+_run_host_function = HostFunction(lambda key: _host_functions[key]())
 
 
 def callback(function: Callable[[], object]) -> tuple[Any, int]:
     """The C function and its argument. They stay valid, because a graph makes the call again at each replay."""
-    ticket = next(_tickets)
-    _host_functions[ticket] = function
-    return _run_host_function, ticket
+    key = next(_keys)
+    _host_functions[key] = function
+    return _run_host_function, key
 
 
-def places_of(launch: Launch) -> Any:
+def argument_pointers(launch: Launch) -> Any:
     """The array that says where each of a kernel's arguments is."""
     return (ctypes.c_void_p * len(launch.args))(*map(ctypes.addressof, launch.args)) if launch.args else None
 
@@ -140,7 +140,7 @@ class Context(Backend):
 
     def _launch(self, launch: Launch, stream: int) -> None:
         shape = launch.blocks, 1, 1, launch.threads, 1, 1
-        self.call("launch", launch.function, *shape, launch.shared, stream, places_of(launch), None)
+        self.call("launch", launch.function, *shape, launch.shared, stream, argument_pointers(launch), None)
 
     def stream_create(self) -> int:
         return int(self.get("stream_create", OUT, self.driver["stream_non_blocking"]))

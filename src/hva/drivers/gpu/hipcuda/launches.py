@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hva.drivers.gpu.backend import Launch
-from hva.drivers.gpu.hipcuda.context import Context, places_of
+from hva.drivers.gpu.hipcuda.context import Context, argument_pointers
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.tables.launches import CUlaunchConfig, dim3, hipLaunchConfig_t
 
@@ -81,25 +81,29 @@ def function_of(context: Context, symbol: int) -> int:
 def by_symbol(context: Context, launch: Launch, stream: int) -> None:
     if context.api == "hip":
         context.call(
-            "launch.symbol", launch.function, *shape(context, launch), places_of(launch), launch.shared, stream
+            "launch.symbol", launch.function, *shape(context, launch), argument_pointers(launch), launch.shared, stream
         )
     else:
-        context.call("launch", launch.function, *shape(context, launch), launch.shared, stream, places_of(launch), None)
+        context.call(
+            "launch", launch.function, *shape(context, launch), launch.shared, stream, argument_pointers(launch), None
+        )
 
 
 def between_events(context: Context, start: int, stop: int, launch: Launch, stream: int) -> None:
     """Only HIP has it."""
-    arguments = *shape(context, launch), places_of(launch), launch.shared, stream
+    arguments = *shape(context, launch), argument_pointers(launch), launch.shared, stream
     context.call("launch.events", launch.function, *arguments, start, stop, 0)
 
 
 def cooperative(context: Context, launch: Launch, stream: int) -> None:
     if context.api == "hip":
-        function, rest = launch.function, (places_of(launch), launch.shared, stream)
+        function, rest = launch.function, (argument_pointers(launch), launch.shared, stream)
         context.call("launch.cooperative", function, *shape(context, launch), *rest)
     else:
         function = function_of(context, launch.function)
-        context.call("launch.cooperative", function, *shape(context, launch), launch.shared, stream, places_of(launch))
+        context.call(
+            "launch.cooperative", function, *shape(context, launch), launch.shared, stream, argument_pointers(launch)
+        )
 
 
 def extended(context: Context, attributes: Mapping[str, Sequence[int]], launch: Launch, stream: int) -> None:
@@ -110,7 +114,11 @@ def extended(context: Context, attributes: Mapping[str, Sequence[int]], launch: 
         (ctypes.c_uint * len(words)).from_buffer(record.value)[:] = list(words)
     fields = *shape(context, launch), launch.shared, stream, records, len(records)
     if context.api == "hip":
-        context.call("launch.extended", ctypes.pointer(hipLaunchConfig_t(*fields)), launch.function, places_of(launch))
+        context.call(
+            "launch.extended", ctypes.pointer(hipLaunchConfig_t(*fields)), launch.function, argument_pointers(launch)
+        )
     else:
         function = function_of(context, launch.function)
-        context.call("launch.extended", ctypes.pointer(CUlaunchConfig(*fields)), function, places_of(launch), None)
+        context.call(
+            "launch.extended", ctypes.pointer(CUlaunchConfig(*fields)), function, argument_pointers(launch), None
+        )

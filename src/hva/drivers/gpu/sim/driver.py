@@ -75,7 +75,7 @@ class Driver:
 
     def primary(self, device: Device) -> Context:
         if device not in self._primaries:
-            self._primaries[device] = self.add(Context(device=device, callers_to_release=False))
+            self._primaries[device] = self.add(Context(device=device, owned_by_caller=False))
         return self._primaries[device]
 
     def context(self) -> Context:

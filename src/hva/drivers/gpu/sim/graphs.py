@@ -16,7 +16,7 @@ Step = Callable[[Stream, list[Operation]], Operation]
 class Node(Resource):
     step: Step
     after: list["Node"]
-    callers_to_release: bool = False
+    owned_by_caller: bool = False
 
 
 @dataclass(eq=False, kw_only=True)
@@ -40,32 +40,36 @@ class Capture:
     graph: Graph
     origin: Stream
     # For each stream that takes part, the nodes that its next one will depend on.
-    tips: dict[Stream, list[Node]] = field(default_factory=dict)
+    dependencies: dict[Stream, list[Node]] = field(default_factory=dict)
     ended: bool = False
 
     def join(self, stream: Stream, nodes: Iterable[Node] = ()) -> None:
         require(not self.ended, "the event's capture has ended")
-        require(not stream.divert or stream in self.tips, "this would merge two captures", Status.STREAM_CAPTURE_MERGE)
-        self.tips[stream] = list(dict.fromkeys([*self.tips.get(stream, ()), *nodes]))
+        require(
+            not stream.capture or stream in self.dependencies,
+            "this would merge two captures",
+            Status.STREAM_CAPTURE_MERGE,
+        )
+        self.dependencies[stream] = list(dict.fromkeys([*self.dependencies.get(stream, ()), *nodes]))
         self.driver.state(Captures)[stream] = self
-        stream.divert = partial(self._take, stream)
+        stream.capture = partial(self._take, stream)
 
     def end(self) -> None:
         """Every other stream's work must lead back to the one that began."""
         self.ended = True
-        for stream in self.tips:
-            stream.divert = None
+        for stream in self.dependencies:
+            stream.capture = None
             del self.driver.state(Captures)[stream]
-        joined, nodes = set(), list(self.tips[self.origin])
+        joined, nodes = set(), list(self.dependencies[self.origin])
         while nodes:
             if (node := nodes.pop()) not in joined:
                 joined.add(node)
                 nodes += node.after
-        loose = [node for tips in self.tips.values() for node in tips if node not in joined]
+        loose = [node for dependencies in self.dependencies.values() for node in dependencies if node not in joined]
         require(not loose, "a stream has not joined the one that began", Status.STREAM_CAPTURE_UNJOINED)
 
     def _take(self, stream: Stream, work: Work) -> Operation:
-        self.tips[stream] = [self.graph.add(self.driver, step_of(self.driver, work), self.tips[stream])]
+        self.dependencies[stream] = [self.graph.add(self.driver, step_of(self.driver, work), self.dependencies[stream])]
         return Operation(work, stream, 0, [], done=True)
 
 

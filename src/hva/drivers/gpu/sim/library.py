@@ -119,7 +119,7 @@ class Simulator:
     def outstanding(self) -> list[str]:
         """What the caller has made and not yet given back, oldest first."""
         with self.driver.lock:
-            return [str(resource) for resource in self.driver.resources.values() if resource.callers_to_release]
+            return [str(resource) for resource in self.driver.resources.values() if resource.owned_by_caller]
 
     def _callback(self, symbol: str, export: Export) -> Any:
         parameters, result = export.prototype()
@@ -150,7 +150,7 @@ class Simulator:
     def _report(self, symbol: str, error: BaseException) -> Status:
         """The error's code. Its reason, which no real driver gives, goes to stderr and so into the check's result."""
         driver = self.driver
-        refusal = error if isinstance(error, RefusalError) else driver.scheduler.break_down(error)
+        refusal = error if isinstance(error, RefusalError) else driver.scheduler.record_internal_error(error)
         status = refusal.status[driver.api]
         if status != Status.NOT_READY:
             driver.thread.last_error = status

@@ -14,7 +14,7 @@ class Resource:
 
     context: "Context | None"
     # False for what the driver makes and frees by itself. Only the others can leak.
-    callers_to_release: bool = True
+    owned_by_caller: bool = True
     handle: int = 0
 
     def release(self) -> None:
@@ -53,7 +53,7 @@ class Stream(Resource):
     priority: int = 0
     pending: deque["Operation"] = field(default_factory=deque)
     # While set, it takes the stream's work in place of the scheduler, as a graph that is being captured does.
-    divert: Callable[["Work"], "Operation"] | None = None
+    capture: Callable[["Work"], "Operation"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

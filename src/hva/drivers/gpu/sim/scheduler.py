@@ -25,11 +25,11 @@ class Scheduler:
         self._busy: dict[Stream, None] = {}
         self._spinning = 0
         self._watched: deque[tuple[float, Operation]] = deque()
-        self._breakdown: str | None = None
+        self._internal_error: str | None = None
 
     def enqueue(self, stream: Stream, work: Work, after: Iterable[Operation] = ()) -> Operation:
-        if stream.divert:
-            return stream.divert(work)
+        if stream.capture:
+            return stream.capture(work)
         earlier = [*after, *self.tail(stream)]
         if stream.blocking:
             earlier += _last(stream.context.null_stream)
@@ -44,7 +44,7 @@ class Scheduler:
 
     def tail(self, stream: Stream) -> list[Operation]:
         """What must finish before the stream is idle. The null stream answers for the blocking ones too."""
-        require(not stream.divert, "the stream is being captured", Status.STREAM_CAPTURE_UNSUPPORTED)
+        require(not stream.capture, "the stream is being captured", Status.STREAM_CAPTURE_UNSUPPORTED)
         if stream is not stream.context.null_stream:
             return _last(stream)
         return [other.pending[-1] for other in self._busy if other.blocking and other.context is stream.context]
@@ -61,7 +61,7 @@ class Scheduler:
     def finish(self, operations: Sequence[Operation]) -> None:
         """Runs these and what they depend on, and nothing else."""
         self._start(operations)
-        self._lock.wait_for(lambda: self._breakdown or all(operation.done for operation in operations))
+        self._lock.wait_for(lambda: self._internal_error or all(operation.done for operation in operations))
         self.check()
 
     def poll(self, operations: Sequence[Operation]) -> None:
@@ -74,16 +74,16 @@ class Scheduler:
         if not all(operation.done for operation in operations):
             raise RefusalError(Status.NOT_READY, "the work is still queued")
 
-    def break_down(self, error: BaseException) -> RefusalError:
+    def record_internal_error(self, error: BaseException) -> RefusalError:
         """Notes a bug of the simulator's own. Its state can't be trusted after one, so every later call fails."""
         with self._lock:
-            self._breakdown = f"broke down with {error!r}"
+            self._internal_error = f"broke down with {error!r}"
             self._lock.notify_all()
         return RefusalError(Status.UNKNOWN, "".join(traceback.format_exception(error)))
 
     def check(self) -> None:
-        if self._breakdown:
-            raise RefusalError(Status.UNKNOWN, self._breakdown)
+        if self._internal_error:
+            raise RefusalError(Status.UNKNOWN, self._internal_error)
 
     def _start(self, operations: Iterable[Operation]) -> None:
         stack = list(operations)
@@ -118,7 +118,7 @@ class Scheduler:
         except RefusalError as fault:
             context.fault = fault
         except BaseException as error:
-            context.fault = self.break_down(error)
+            context.fault = self.record_internal_error(error)
 
     def _run_apart(self, operation: Operation) -> None:
         self._run(operation)

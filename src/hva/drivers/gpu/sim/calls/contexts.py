@@ -136,7 +136,7 @@ def create_13(driver: Driver, out: Out64, parameters: Address, flags: Unsigned, 
 @export(cuda="cuCtxDestroy_v2")
 def destroy(driver: Driver, handle: Address) -> None:
     context = live_context(driver, handle)
-    require(context.callers_to_release, "this is a primary context", Status.INVALID_CONTEXT)
+    require(context.owned_by_caller, "this is a primary context", Status.INVALID_CONTEXT)
     driver.reset(context)
     driver.remove(context)
     context.references = 0

@@ -55,7 +55,7 @@ def copy(driver: Driver, target: int, source: int, size: int, sides: tuple[Side,
         staged = ctypes.string_at(source, size)
     work = Work(run=lambda: ctypes.memmove(target, staged or source, size), uses=targets + sources)
     operation = driver.scheduler.enqueue(stream, work)
-    if not staged and not stream.divert and _waits(targets, sources, synchronous=handle is None):
+    if not staged and not stream.capture and _waits(targets, sources, synchronous=handle is None):
         driver.wait(stream.context, [operation])
 
 

@@ -21,8 +21,8 @@ from hva.drivers.gpu.sim.calls.virtual import (
     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
     CU_MEM_LOCATION_TYPE_DEVICE,
     Allocation,
+    MappedRegion,
     Properties,
-    Window,
     allocation_of,
     require_handle_types,
     since,
@@ -37,7 +37,7 @@ from hva.drivers.gpu.tables.memory import CUipcMemHandle
 CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = hipIpcMemLazyEnablePeerAccess = 1
 
 # The exporter's process, its descriptor, the file's inode, the size and the device's index, in 64 bytes.
-_TICKET = struct.Struct("5Q24x")
+_HANDLE = struct.Struct("5Q24x")
 
 CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = hipMemRangeHandleTypeDmaBufFd = 1
 CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE = hipMemRangeFlagDmaBufMappingTypePcie = 1
@@ -52,9 +52,9 @@ class _Bugs:
     crowded: bool = False
 
 
-def _ticket(pages: Pages, size: int, device: Device | None) -> bytes:
+def _pack_handle(pages: Pages, size: int, device: Device | None) -> bytes:
     inode = os.fstat(pages.descriptor).st_ino
-    return _TICKET.pack(os.getpid(), pages.descriptor, inode, size, device.index if device else 0)
+    return _HANDLE.pack(os.getpid(), pages.descriptor, inode, size, device.index if device else 0)
 
 
 def _open(process: int, descriptor: int, inode: int | None = None) -> Pages:
@@ -74,7 +74,9 @@ def export_allocation(driver: Driver, out: Out32, handle: Address, kind: Int, fl
     require(kind in (CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CU_MEM_HANDLE_TYPE_FABRIC), f"{kind} is no handle type")
     require(kind & allocation.handle_types, "the allocation was not made for this type of handle")
     if kind == CU_MEM_HANDLE_TYPE_FABRIC:
-        ctypes.memmove(out.address, _ticket(allocation.pages, allocation.pages.size, allocation.device), _TICKET.size)
+        ctypes.memmove(
+            out.address, _pack_handle(allocation.pages, allocation.pages.size, allocation.device), _HANDLE.size
+        )
         return
     if variants.has("vmm-import-leak"):  # Only this process counts the memory that the importer will keep.
         driver.state(_Bugs).leaked.append(allocation.pages)
@@ -98,7 +100,7 @@ def import_allocation(driver: Driver, out: Out64, shared: Address, kind: Int) ->
     require_handle_types(driver, kind)
     require(shared and kind, "there is no handle")
     if kind == CU_MEM_HANDLE_TYPE_FABRIC:
-        pages = _open(*_TICKET.unpack(ctypes.string_at(shared, _TICKET.size))[:3])
+        pages = _open(*_HANDLE.unpack(ctypes.string_at(shared, _HANDLE.size))[:3])
     else:
         pages = _open(os.getpid(), _descriptor_in(driver, shared))
     device = driver.context().device
@@ -114,8 +116,8 @@ def _is_ours(driver: Driver, pages: Pages) -> bool:
 
 
 @dataclass(eq=False, kw_only=True)
-class Opened(Window):
-    ticket: bytes
+class IpcMapping(MappedRegion):
+    packed_handle: bytes
     references: int = 1
 
 
@@ -128,26 +130,26 @@ def get_handle(driver: Driver, out: Out64, address: Address) -> None:
     require(not driver.state(_Bugs).crowded, "the export has lost a race with another process's import")
     if not region.device or not region.pages:
         raise RefusalError(Status.INVALID_VALUE, f"{region} can't be shared")
-    ctypes.memmove(out.address, _ticket(region.pages, region.size, region.device), _TICKET.size)
+    ctypes.memmove(out.address, _pack_handle(region.pages, region.size, region.device), _HANDLE.size)
 
 
 @export(hip="hipIpcOpenMemHandle", cuda="cuIpcOpenMemHandle_v2")
 def open_handle(driver: Driver, out: Out64, handle: CUipcMemHandle, flags: Unsigned) -> None:
-    context, ticket = driver.context(), bytes(handle)
-    process, descriptor, inode, size, index = _TICKET.unpack(ticket)
+    context, packed_handle = driver.context(), bytes(handle)
+    process, descriptor, inode, size, index = _HANDLE.unpack(packed_handle)
     require(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, "the one flag is required")
     require(process != os.getpid(), "the handle is this process's own", Status.INVALID_CONTEXT)
     if variants.has("ipc-export-bug") and not is_first_to_claim(driver, f"importer-{context.device.index}"):
         driver.state(_Bugs).crowded = True
     for each in driver.resources.values():
-        if isinstance(each, Opened) and (each.context, each.ticket) == (context, ticket):
+        if isinstance(each, IpcMapping) and (each.context, each.packed_handle) == (context, packed_handle):
             each.references += 1
             out.set(each.address)
             return
     pages = _open(process, descriptor, inode)
     address = driver.memory.reserve(size)
     pages.map(address, pages.size)
-    opened = Opened(
+    opened = IpcMapping(
         context=context,
         kind="device",
         address=address,
@@ -156,7 +158,7 @@ def open_handle(driver: Driver, out: Out64, handle: CUipcMemHandle, flags: Unsig
         freed_by="close",
         home=Device(driver.api, index),
         access={context.device: 3},
-        ticket=ticket,
+        packed_handle=packed_handle,
     )
     out.set(driver.add(opened).address)
 
@@ -165,7 +167,7 @@ def open_handle(driver: Driver, out: Out64, handle: CUipcMemHandle, flags: Unsig
 def close_handle(driver: Driver, address: Address) -> None:
     driver.context()
     opened = allocation_at(driver, address, "close")
-    assert isinstance(opened, Opened)
+    assert isinstance(opened, IpcMapping)
     opened.references -= 1
     if not opened.references:
         driver.remove(opened)

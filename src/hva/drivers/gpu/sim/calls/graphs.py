@@ -36,7 +36,7 @@ class Executable(Resource):
     last_launch: list[Operation] = field(default_factory=list)
 
 
-class _Shown:
+class _CaptureInfoArray:
     """The array that the last question about a capture was given a pointer to."""
 
     nodes = (ctypes.c_uint64 * 0)()
@@ -67,7 +67,7 @@ def begin(driver: Driver, handle: Address, mode: Int) -> None:
     stream = driver.stream(handle)
     require(0 <= mode <= CU_STREAM_CAPTURE_MODE_RELAXED, f"{mode} is no mode")
     require(stream.handle, "the null stream can't be captured", Status.STREAM_CAPTURE_UNSUPPORTED)
-    require(not stream.divert, "the stream is already capturing", Status.ILLEGAL_STATE)
+    require(not stream.capture, "the stream is already capturing", Status.ILLEGAL_STATE)
     Capture(driver, driver.add(Graph(context=None)), stream).join(stream)
 
 
@@ -95,16 +95,16 @@ def info(
     status: Out32,
     number: Optional64,
     graph: Optional64,
-    tips: Optional64,
+    dependencies: Optional64,
     count: Optional64,
 ) -> None:
     is_capturing(driver, handle, status)
     if capture := driver.state(Captures).get(stream := driver.stream(handle)):
-        nodes = [node.handle for node in capture.tips[stream]]
-        shown = driver.state(_Shown).nodes = (ctypes.c_uint64 * len(nodes))(*nodes)
+        nodes = [node.handle for node in capture.dependencies[stream]]
+        shown = driver.state(_CaptureInfoArray).nodes = (ctypes.c_uint64 * len(nodes))(*nodes)
         number.set(capture.graph.handle & 0xFFFFFFFF)
         graph.set(capture.graph.handle)
-        tips.set(ctypes.addressof(shown))
+        dependencies.set(ctypes.addressof(shown))
         count.set(len(nodes))
 
 
@@ -115,12 +115,12 @@ def info_13(
     status: Out32,
     number: Optional64,
     graph: Optional64,
-    tips: Optional64,
+    dependencies: Optional64,
     data: Address,
     count: Optional64,
 ) -> None:
     _no_edge_data(data)
-    info(driver, handle, status, number, graph, tips, count)
+    info(driver, handle, status, number, graph, dependencies, count)
 
 
 @export(hip="hipStreamUpdateCaptureDependencies", cuda="cuStreamUpdateCaptureDependencies")
@@ -129,7 +129,7 @@ def update(driver: Driver, handle: Address, array: Address, count: Size, flags: 
     require_flags(flags, CU_STREAM_SET_CAPTURE_DEPENDENCIES)
     nodes = _nodes(driver, capture.graph, array, count)
     if flags:
-        capture.tips[stream] = []
+        capture.dependencies[stream] = []
     capture.join(stream, nodes)
 
 
@@ -246,7 +246,7 @@ def instantiate(driver: Driver, out: Out64, handle: Address, flags: Size) -> Non
 def launch(driver: Driver, handle: Address, stream_handle: Address) -> None:
     """Each node gets a stream of its own. The launch follows the stream's earlier work, and its own last launch."""
     executable, stream = driver.get(Executable, handle, Status.INVALID_VALUE), driver.stream(stream_handle)
-    require(not stream.divert, "a launch inside a capture is not simulated", Status.NOT_SUPPORTED)
+    require(not stream.capture, "a launch inside a capture is not simulated", Status.NOT_SUPPORTED)
     start = driver.scheduler.enqueue(stream, Work(), executable.last_launch)
     queued: dict[Node, Operation] = {}
     for node, after in executable.nodes.items():

@@ -39,7 +39,7 @@ class Kernel(Resource):
     module: Module
     signature: Signature
     max_shared: int
-    callers_to_release: bool = False
+    owned_by_caller: bool = False
 
 
 def unit_of(image: bytes) -> str:
@@ -61,7 +61,7 @@ def load_image(driver: Driver, image: bytes) -> int:
     module = Module(context=context, unit=unit_of(image))
     for name in module_globals(module.unit):
         region = driver.allocate("device", len(RUNNER.module_global(name)), freed_by="unload")
-        region.callers_to_release = False
+        region.owned_by_caller = False
         ctypes.memset(region.address, 0, region.size)
         module.globals[name] = region
     return driver.add(module).handle
@@ -139,13 +139,13 @@ def set_attribute(driver: Driver, handle: Address, number: Int, value: Int) -> N
 class Binary(Resource):
     image: bytes
     modules: dict[Context, Module] = field(default_factory=dict)
-    callers_to_release: bool = False
+    owned_by_caller: bool = False
 
     def module(self, driver: Driver) -> Module:
         context = driver.context()
         if context not in self.modules or self.modules[context].handle not in driver.resources:
             self.modules[context] = driver.get(Module, load_image(driver, self.image))
-            self.modules[context].callers_to_release = False
+            self.modules[context].owned_by_caller = False
         return self.modules[context]
 
 
@@ -238,7 +238,7 @@ def library_kernel(driver: Driver, out: Out64, handle: Address, text: Text) -> N
     binary, name = driver.get(Binary, handle), (text or b"").decode(errors="replace")
     unit = unit_of(binary.image)
     require(name in signatures(unit), f"{unit} has no kernel {name}", Status.NOT_FOUND)
-    symbol = driver.add(Resource(context=None, callers_to_release=False)).handle
+    symbol = driver.add(Resource(context=None, owned_by_caller=False)).handle
     driver.state(Symbols)[symbol] = binary, name
     out.set(symbol)
 

@@ -40,7 +40,7 @@ class _Defaults(dict[Device, Pool]):
 def _default(driver: Driver, device: Device) -> Pool:
     pools = driver.state(_Defaults)
     if device not in pools:
-        pools[device] = driver.add(Pool(device=device, callers_to_release=False))
+        pools[device] = driver.add(Pool(device=device, owned_by_caller=False))
     return pools[device]
 
 
@@ -65,14 +65,14 @@ def create(driver: Driver, out: Out64, address: Address) -> None:
 @export(hip="hipMemPoolDestroy", cuda="cuMemPoolDestroy")
 def destroy(driver: Driver, handle: Address) -> None:
     pool = _pool(driver, handle)
-    require(pool.callers_to_release, "a device's default pool can't be destroyed")
+    require(pool.owned_by_caller, "a device's default pool can't be destroyed")
     driver.remove(pool)
 
 
 @export(hip="hipMallocFromPoolAsync", cuda="cuMemAllocFromPoolAsync")
 def alloc_from(driver: Driver, out: Out64, size: Size, handle: Address, stream: Address) -> None:
     pool = _pool(driver, handle)
-    require(not driver.stream(stream).divert, "a graph's own memory is not simulated", Status.NOT_SUPPORTED)
+    require(not driver.stream(stream).capture, "a graph's own memory is not simulated", Status.NOT_SUPPORTED)
     require(pool.device == driver.context().device, "another device's pool is not simulated", Status.NOT_SUPPORTED)
     require(size, "the size is 0")
     pool.regions.append(driver.allocate("device", size, freed_by="free_async"))

@@ -158,7 +158,7 @@ def record_event(driver: Driver, handle: Address, stream_handle: Address) -> Non
     event, stream = driver.get(Event, handle), driver.stream(stream_handle)
     require(event.context is stream.context, "the stream is in another context", Status.INVALID_HANDLE)
     if capture := driver.state(Captures).get(stream):
-        event.captured = capture, capture.tips[stream]
+        event.captured = capture, capture.dependencies[stream]
     else:
         record_on(driver, event, stream, [])
 

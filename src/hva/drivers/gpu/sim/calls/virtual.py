@@ -73,7 +73,7 @@ class Allocation(Resource):
 
 
 @dataclass(eq=False, kw_only=True)
-class Window(Region):
+class MappedRegion(Region):
     """Memory that is seen from outside the context that made it. Only the devices that were let in reach it."""
 
     home: Device | None
@@ -94,7 +94,7 @@ class Mapping(Resource):
     address: int
     size: int
     # No copy or kernel finds the memory before access is granted.
-    window: Window | None = None
+    region: MappedRegion | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -253,20 +253,20 @@ def map_allocation(driver: Driver, address: Address, size: Size, offset: Size, h
 def unmap_allocation(driver: Driver, address: Address, size: Size) -> None:
     reservation = reservation_of(driver, address, size)
     for mapping in _whole_mappings(driver, address, size):
-        if mapping.window:
-            driver.remove(mapping.window)
+        if mapping.region:
+            driver.remove(mapping.region)
         if variants.has("vmm-leak"):
             reservation.leaked.append(mapping.allocation)
         driver.remove(reservation.mappings.pop(mapping.address))
 
 
-def _window(driver: Driver, mapping: Mapping) -> Window:
-    if not mapping.window:
+def _mapped_region(driver: Driver, mapping: Mapping) -> MappedRegion:
+    if not mapping.region:
         allocation = mapping.allocation
         allocation.pages.map(mapping.address, mapping.size)
-        window = Window(
+        region = MappedRegion(
             context=None,
-            callers_to_release=False,
+            owned_by_caller=False,
             kind="device" if allocation.device else "pinned",
             address=mapping.address,
             size=mapping.size,
@@ -274,8 +274,8 @@ def _window(driver: Driver, mapping: Mapping) -> Window:
             freed_by="unmap",
             home=allocation.device,
         )
-        mapping.window = driver.add(window)
-    return mapping.window
+        mapping.region = driver.add(region)
+    return mapping.region
 
 
 @export(hip="hipMemSetAccess", cuda="cuMemSetAccess")
@@ -291,11 +291,11 @@ def set_access(driver: Driver, address: Address, size: Size, descriptions: Addre
         require(description.flags in _ACCESS, f"{description.flags} is no kind of access")
         for mapping in mappings:
             require(device or not mapping.allocation.device, "the host can't be let into device memory")
-            _window(driver, mapping).access[device] = description.flags
+            _mapped_region(driver, mapping).access[device] = description.flags
 
 
 @export(hip="hipMemGetAccess", cuda="cuMemGetAccess")
 def get_access(driver: Driver, out: Out64, location: Address, address: Address) -> None:
     require(location, "the location is NULL")
-    device, window = _device_at(driver, Location.from_address(location)), mapping_at(driver, address).window
-    out.set(window.access.get(device, 0) if window else 0)
+    device, region = _device_at(driver, Location.from_address(location)), mapping_at(driver, address).region
+    out.set(region.access.get(device, 0) if region else 0)
