@@ -114,7 +114,7 @@ def catalogue() -> str:
 def _traits(spec: CheckSpec) -> str:
     traits = {
         spec.level: spec.level != "standard",
-        "two ranks": spec.ranks == 2,
+        "two ranks": spec.group == "pair",
         "every GPU": spec.scope == "gpu",
         "disruptive": spec.disruptive,
         "measures": spec.measures,

@@ -20,14 +20,14 @@ SURVIVORS = """
 import json, os, signal, sys
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
-from hva.runner.survey import survey_hosts
+from hva.runner.place import find_layout
 from hva.model.settings import Launcher, Settings
 
 settings = Settings(ranks=4, hosts=("n1", "n2", "n3", "n4"), launcher=Launcher(kind="srun", remote_binary=sys.argv[1]))
 with interruptible() as loop, Session(loop, settings, outlive_hosts=True) as session:
-    before = [slot.host for slot in survey_hosts(session).slots]
+    before = [slot.host for slot in find_layout(session).slots]
     os.kill(int(open("n1.pid").read()), signal.SIGKILL)
-    after = [slot.host for slot in survey_hosts(session).slots]
+    after = [slot.host for slot in find_layout(session).slots]
 print(json.dumps([before, after, session.lost]))
 """
 

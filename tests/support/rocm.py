@@ -1,6 +1,6 @@
 """Runs the GPU checks on the simulator as a release of ROCm, and says which of them that release's bugs fail."""
 
-from hva.runner.policies import SHIPPED
+from hva.runner.policy import SHIPPED
 
 POLICIES = sorted(file.stem for file in SHIPPED.glob("mi*.csv"))
 

@@ -14,7 +14,7 @@ from hva.agent.channel import Channel
 from hva.agent.fork_server import ForkServer
 from hva.agent.loop import Loop
 from hva.agent.processes import DEATH_WAIT_S, describe_exit
-from hva.agent.worker import AWAITING_PARTNER, partner_ended
+from hva.agent.worker import AWAITING, partner_ended
 from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
 from hva.drivers.linux import memory_file
 from hva.kit.outcomes import after_first_failure
@@ -104,9 +104,11 @@ class WorkerMonitor:
 
     def _time_out(self, patient: bool = True) -> None:
         assert self.job
-        if patient and self._crash_record.read() == AWAITING_PARTNER:
-            # The partner's limit ends now too. Let it take the blame, and release this rank.
-            self._after(2 * self._grace_s + DEATH_WAIT_S, lambda: self._time_out(patient=False))
+        if patient and self._crash_record.read().startswith(AWAITING):
+            # The partner's limit ends now too. Let it take the blame, and release this rank. If all of a large group
+            # wait, member 0 goes first: only it knows which rank never came.
+            turns = 2 if self.job.member and self.job.group_size > 2 else 1
+            self._after(turns * (2 * self._grace_s + DEATH_WAIT_S), lambda: self._time_out(patient=False))
             return
         self._conclude(self._located(Result("fail", f"timeout after {self.job.timeout_s:g} s", synth="timeout")))
         self._process.signal(signal.SIGTERM)

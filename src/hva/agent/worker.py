@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
 
 from msgspec import json, msgpack
@@ -59,8 +59,8 @@ from hva.model.messages import (
 from hva.model.result import Result
 from hva.model.settings import Settings
 
-# What is in flight while a rank waits for its partner.
-AWAITING_PARTNER = "a wait for the other rank"
+# How the name of the call in flight begins while a rank waits for another.
+AWAITING = "a wait for "
 
 
 def serve(settings: Settings, load_error: str, channel: int, crash_record: int) -> None:
@@ -77,7 +77,7 @@ def serve(settings: Settings, load_error: str, channel: int, crash_record: int) 
 
 
 def partner_ended(partner: Result) -> str:
-    """The reason of a rank that could not go on without its partner."""
+    """Returns the reason of a rank that could not go on without another."""
     how = "failed" if partner.outcome == "fail" else "left the check early"
     return f"rank {partner.rank} {how}" + (f": {partner.reason}" if partner.reason else "")
 
@@ -121,18 +121,16 @@ class _Worker:
         return self._inbox
 
     def _do(self, job: Job) -> JobResult:
-        task = job.task
+        task, link = job.task, _Link(self, job) if job.group_size > 1 else None
         if not isinstance(task, RunCheck):
             answers = []
-            role = task.role if isinstance(task, RunExperiment) else None
-            trial = Trial("", self._settings, self._facts, job.slot, self._link(job, role))
+            trial = Trial("", self._settings, self._facts, job.slot, link)
             result = execute(lambda trial: answers.append(msgpack.encode(_answer(task, trial))), trial)
             return JobResult(job.number, result, b"".join(answers))
         if task.id not in REGISTRY:
             reason = f"this host does not have the check: {self._load_error or 'it is not installed'}"
             return JobResult(job.number, Result("fail", reason, failed_by="exception"))
         check = REGISTRY[task.id]
-        link = self._link(job, task.role)
         trial = Trial(task.id, self._settings, self._facts, job.slot, link, busy=task.busy, spawner=self._spawner)
         trial.limit_s = job.timeout_s
         if task.injection:
@@ -143,9 +141,6 @@ class _Worker:
             return JobResult(job.number, result, msgpack.encode(injector.trace(with_leaks=True)))
         result = execute(check.body, trial)
         return JobResult(job.number, replace(result, libraries=mapped_libraries()) if result.metrics else result)
-
-    def _link(self, job: Job, role: int | None) -> "_Link | None":
-        return None if role is None else _Link(self, job.number, role)
 
     def _flush_output(self) -> None:
         """Text left in a buffer would be kept with a later check, or lost."""
@@ -202,30 +197,37 @@ def _answer(task: Task, trial: Trial) -> object:
 
 
 class _Link:
-    """One job's way to its partner. Messages for earlier jobs may still arrive, and are passed over."""
+    """One job's way to the other members of its group. Messages for earlier jobs may still arrive, and are dropped."""
 
-    def __init__(self, worker: _Worker, job: int, role: int) -> None:
-        self._worker, self._job = worker, job
-        self._ended: Result | None = None
-        self.role = role
+    def __init__(self, worker: _Worker, job: Job) -> None:
+        self._worker, self._job = worker, job.number
+        self.member, self.size = job.member, job.group_size
+        self._unread: defaultdict[int, deque[bytes]] = defaultdict(deque)
+        self._ended: dict[int, Result] = {}
+        self._failure: Result | None = None
 
-    def send(self, payload: bytes) -> None:
-        self._worker.send(PeerMessage(self._job, payload))
+    def send(self, member: int, payload: bytes) -> None:
+        self._worker.send(PeerMessage(self._job, member, payload))
 
-    def receive(self) -> bytes:
-        with in_flight(AWAITING_PARTNER):
-            while self._ended is None:
-                match self._worker.receive():
-                    case PeerMessage(self._job, payload):
-                        return payload
-                    case PeerExited(self._job, partner):
-                        self._ended = partner
-        raise PartnerLost(partner_ended(self._ended))
+    def receive(self, member: int) -> bytes:
+        with in_flight(AWAITING + ("the other rank" if self.size == 2 else f"rank {member} of its group")):
+            while not self._unread[member]:
+                if ended := self._failure or self._ended.get(member):
+                    raise PartnerLost(partner_ended(ended))
+                self._sort(self._worker.receive())
+        return self._unread[member].popleft()
 
     def poll(self) -> None:
-        endings = [
-            each.partner for each in self._worker.waiting() if isinstance(each, PeerExited) and each.job == self._job
-        ]
-        for partner in (*endings, self._ended):
-            if partner and partner.outcome == "fail":
-                raise PartnerLost(partner_ended(partner))
+        waiting = self._worker.waiting()
+        while waiting:
+            self._sort(waiting.popleft())
+        if self._failure:
+            raise PartnerLost(partner_ended(self._failure))
+
+    def _sort(self, message: ToWorker) -> None:
+        match message:
+            case PeerMessage(self._job, member, payload):
+                self._unread[member].append(payload)
+            case PeerExited(self._job, member, result):
+                self._ended[member] = result
+                self._failure = self._failure or (result if result.outcome == "fail" else None)

@@ -17,7 +17,7 @@ from hva.measure.ab import compare_arms
 from hva.measure.figures import figures_of
 from hva.measure.ratios import LEAST_PAIRS
 from hva.model.errors import OutputError, UsageError
-from hva.runner.arms import Arm, run_pairs
+from hva.runner.commands import Arm, run_pairs
 from hva.views.blocks import render
 from hva.views.comparison import between_arms, caveats
 from hva.views.terminal import Terminal

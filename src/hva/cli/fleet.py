@@ -9,8 +9,9 @@ from hva.cli.outputs import Outputs
 from hva.cli.parser import Parser
 from hva.cli.run import add_run_flags, run_settings
 from hva.fleet.groups import read_groups
-from hva.fleet.run import Options, run_fleet
+from hva.fleet.schedule import SweepFlags, fleet_options
 from hva.model.errors import UsageError
+from hva.runner.run import run
 
 _DESCRIPTION = """\
 Checks every host, pairs their NICs in a few rounds, and names the parts at fault. By default each NIC gets a rank.
@@ -31,9 +32,9 @@ def main(argv: Sequence[str]) -> int:
         per_nic = _settle_ranks(arguments)
         settings = run_settings(arguments, ["hva", "fleet", *argv], "standard", rank_per_nic=per_nic)
         groups = {} if arguments.groups is None else read_groups(arguments.groups, settings.hosts_with_ranks)
-        options = Options(groups, arguments.all_pairs, arguments.cross_rail)
-        ending = run_fleet(settings, options, arguments.report, outputs.console)
-    return outputs.finish(ending)
+        options = fleet_options(settings, SweepFlags(groups, arguments.all_pairs, arguments.cross_rail))
+        result = run(settings, options, outputs.console, outputs.save)
+    return outputs.finish(result)
 
 
 def _settle_ranks(arguments: argparse.Namespace) -> bool:

@@ -124,7 +124,7 @@ def _save(arguments: argparse.Namespace, report: Report, final: bool) -> list[st
     troubles = []
     try:
         if arguments.report is not None:
-            (report_file.save if final else report_file.reserve)(arguments.report, report)
+            report_file.save(arguments.report, report, final)
     except OutputError as error:
         troubles.append(str(error))
     try:

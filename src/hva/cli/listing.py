@@ -16,8 +16,8 @@ from hva.model.errors import UsageError
 from hva.model.settings import CheckClass, Settings
 from hva.model.spec import CheckSpec
 from hva.runner.catalogue import describe_checks
-from hva.runner.policies import chosen_policy, platform_policy
-from hva.runner.survey import survey_hosts
+from hva.runner.place import find_layout
+from hva.runner.policy import chosen_policy, platform_policy
 from hva.views.text import columns
 
 
@@ -27,8 +27,7 @@ def list_checks(settings: Settings) -> int:
         policy = _policy(loop, settings, specs) if settings.filter_class else chosen_policy(settings, specs)
     api = _api(settings)
     lines = [
-        f"{spec.id}  [{spec.category_on(api)}, {'two_node' if spec.ranks == 2 else 'single'}, functional, "
-        f"timeout={time_limit(spec, settings):g}s]"
+        f"{spec.id}  [{spec.category_on(api)}, {spec.topology}, functional, timeout={time_limit(spec, settings):g}s]"
         for spec in specs
         if settings.filter_class is None or settings.filter_class in _classes(spec, policy)
     ]
@@ -57,8 +56,8 @@ def _policy(loop: Loop, settings: Settings, specs: list[CheckSpec]) -> Policy | 
     if policy := chosen_policy(settings, specs):
         return policy
     with Session(loop, settings) as session:
-        survey = survey_hosts(session)
-    return platform_policy(survey.environments()[survey.slots[0]], settings)
+        layout = find_layout(session)
+    return platform_policy(layout.environments[layout.slots[0]], settings)
 
 
 def _classes(spec: CheckSpec, policy: Policy | None) -> set[CheckClass]:

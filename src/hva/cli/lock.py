@@ -20,8 +20,8 @@ from hva.model.facts import HostFacts
 from hva.model.occupancy import Devices
 from hva.model.settings import Config, Settings
 from hva.runner.commands import run_command
-from hva.runner.survey import survey_hosts
-from hva.runner.turns import Turn, lock_folder
+from hva.runner.discover import discover
+from hva.runner.reserve import RunLocks, lock_folder
 from hva.views.locks import describe_holders
 
 _DESCRIPTION = """\
@@ -93,16 +93,16 @@ def _show_status(arguments: argparse.Namespace) -> int:
 def _hold(arguments: argparse.Namespace, command: Sequence[str]) -> int:
     config = config_from(arguments)
     with interruptible() as loop, closing(DeviceLocks()) as locks:
-        # The survey's workers have ended before the command starts, so that none keeps a driver open.
+        # Discovery's workers have ended before the command starts, so that none keeps a driver open.
         with Session(loop, Settings(config=config, allow_cpu=arguments.allow_cpu)) as session:
-            [facts] = survey_hosts(session).facts.values()
+            [facts] = discover(session).facts.values()
         devices = _chosen(facts, config, arguments.device, arguments.hca)
-        turn = Turn(loop, config, arguments.purpose)
-        turn.wait(facts.name, devices, locks.take)
-        for warning in turn.warnings if devices else [f"{facts.name} has no device to hold"]:
+        claims = RunLocks(loop, config, arguments.purpose)
+        claims.wait(facts.name, devices, locks.take)
+        for warning in claims.warnings if devices else [f"{facts.name} has no device to hold"]:
             streams.complain(f"warning: {warning}")
         try:
-            return run_command(loop, command, turn.child_env)
+            return run_command(loop, command, claims.child_env)
         except OSError as error:
             streams.complain(f"{command[0]}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126

@@ -9,8 +9,8 @@ from hva.cli.parser import Parser
 from hva.files.storage import write_atomically
 from hva.model.errors import InterruptError, OutputError, UsageError
 from hva.model.report import Report
-from hva.runner.report_file import Destination
-from hva.runner.suite import Ending
+from hva.runner import report_file
+from hva.runner.run import RunResult
 from hva.views.console import Console, notices
 from hva.views.coverage import unheeded
 from hva.views.formats import render
@@ -45,28 +45,31 @@ class Outputs:
         if self._perf_csv is not None:
             streams.refuse_to_overwrite("--perf-csv", self._perf_csv, taken)
         views = (arguments.html, arguments.junit, self._perf_csv)
-        self.destination = Destination(arguments.report, arguments.prometheus, views)
+        self.destination = report_file.Destination(arguments.report, arguments.prometheus, views)
         terminal = Terminal(sys.stderr if arguments.json else sys.stdout)
         self.console = Console(terminal, quiet=arguments.quiet, hide_na=arguments.hide_na, show_all=arguments.show_all)
 
-    def finish(self, ending: Ending) -> int:
+    def save(self, report: Report, final: bool) -> None:
+        report_file.save(self._arguments.report, report, final)
+
+    def finish(self, result: RunResult) -> int:
         """Returns the exit code."""
-        code = ending.exit_code
-        if ending.error and not isinstance(ending.error, InterruptError):
-            streams.complain(str(ending.error))
+        code = result.exit_code
+        if result.error and not isinstance(result.error, InterruptError):
+            streams.complain(str(result.error))
         for name, path in self._exports.items():
             try:
-                write_atomically(path, render(ending.report, name) + b"\n", f"{name} output")
+                write_atomically(path, render(result.report, name) + b"\n", f"{name} output")
             except OutputError as error:
                 streams.complain(str(error))
                 code = error.exit_code
-        if not isinstance(ending.error, UsageError):
-            self._write_perf_csv(ending.report)
-            for notice in (*notices(ending.report), *unheeded(ending.report)) if self._arguments.quiet else ():
+        if not isinstance(result.error, UsageError):
+            self._write_perf_csv(result.report)
+            for notice in (*notices(result.report), *unheeded(result.report)) if self._arguments.quiet else ():
                 streams.complain(notice)
-            self.console.end(ending.report, self._arguments.report)
+            self.console.end(result.report, self._arguments.report)
             if self._arguments.json:
-                streams.emit(ending.report.to_json())
+                streams.emit(result.report.to_json())
         return code
 
     def _write_perf_csv(self, report: Report) -> None:

@@ -1,6 +1,5 @@
 """`hva prove`: shows that each check fails when its driver does."""
 
-import random
 import sys
 from collections.abc import Sequence
 
@@ -8,21 +7,12 @@ from msgspec.structs import replace
 
 from hva.cli.flags import add_shared_flags, settings_from
 from hva.cli.parser import Parser, whole_number
-from hva.gate.requests import gaps_of_flags
-from hva.gate.selection import select
-from hva.launch.interrupts import interruptible
-from hva.launch.session import Session
-from hva.launch.starting import default_limit
-from hva.model.errors import DeviceInUseError
 from hva.model.units import KiB
 from hva.prove.lines import show_verdict
 from hva.prove.rounds import Declared, Sweep, Walk
-from hva.runner.catalogue import describe_checks
-from hva.runner.sharing import find_busy_gpus, lock_devices
-from hva.runner.survey import Needs, survey_hosts
+from hva.prove.schedule import prove
 from hva.views.console import CPU_NOTICE, SIMULATOR_NOTICE
 from hva.views.terminal import Terminal
-from hva.views.text import first_few
 
 _BURN_S = 0.5
 # The walk and the sweep run a check once for each call, so they keep it small. A burn still does one lap.
@@ -57,30 +47,9 @@ def main(argv: Sequence[str]) -> int:
         settings = replace(settings, max_bytes=settings.max_bytes or _SMALL, duration_s=_SHORT_BURN_S)
     terminal = Terminal(sys.stdout)
     way = (Walk if arguments.walk else Sweep if arguments.sweep else Declared)(terminal, arguments.verbose)
-    with interruptible() as loop:
-        specs = [spec for spec in select(describe_checks(loop, settings), settings) if not spec.synthetic]
-        if arguments.sample:
-            random.Random(settings.seed).shuffle(specs)
-        runs = [spec for spec in specs for _ in range(_AIMED_RUNS if aimed else 1 + len(spec.faults))]
-        with Session(loop, settings, default_limit(settings, runs)) as session:
-            survey, needs = survey_hosts(session), Needs(session)
-            for note in (*survey.notes, *(f"{first_few(gap.names)}: {gap.reason}" for gap in gaps_of_flags(settings))):
-                terminal.line("note: ", note)
-            for warning in lock_devices(loop, session, survey, specs):
-                terminal.line("warning: ", warning)
-            if busy := find_busy_gpus(session, survey, specs):
-                raise DeviceInUseError(f"{busy[0].summary}; a proof injects faults, so it needs --allow-busy")
-            try:
-                slots = [slot for slot in survey.slots if not slot.extra_gpu]
-                for number, spec in enumerate(specs, 1):
-                    terminal.busy(f"[{number}/{len(specs)}] {spec.id}")
-                    way.take(session, needs, spec, slots)
-                    if way.tried == arguments.sample:
-                        break
-            finally:
-                terminal.idle()
-    if survey.runtime.cpu or survey.runtime.simulated:
-        terminal.line("note: ", CPU_NOTICE if survey.runtime.cpu else SIMULATOR_NOTICE)
+    report = prove(settings, way, terminal, arguments.sample, _AIMED_RUNS if aimed else None)
+    if report.cpu_stand_in or report.simulated:
+        terminal.line("note: ", CPU_NOTICE if report.cpu_stand_in else SIMULATOR_NOTICE)
     failure = way.conclude()
     show_verdict(terminal, failure and f"{failure} (--seed {settings.seed})")
     return int(bool(failure))

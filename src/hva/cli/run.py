@@ -11,7 +11,7 @@ from hva.cli.parser import Once, Parser, duration, whole_number
 from hva.model.errors import UsageError
 from hva.model.settings import CheckClass, Kind, Settings
 from hva.model.spec import Level
-from hva.runner.suite import run_suite
+from hva.runner.run import Options, run
 from hva.version import banner
 
 _DESCRIPTION = """\
@@ -36,8 +36,9 @@ def main(argv: Sequence[str]) -> int:
 
     outputs = Outputs(arguments)
     with outputs.destination.withdrawn():
-        ending = run_suite(run_settings(arguments, ["hva", *argv], "standard"), arguments.report, outputs.console)
-    return outputs.finish(ending)
+        settings = run_settings(arguments, ["hva", *argv], "standard")
+        result = run(settings, Options(), outputs.console, outputs.save)
+    return outputs.finish(result)
 
 
 def _parser() -> Parser:

@@ -103,7 +103,7 @@ def uses_of(spec: CheckSpec) -> frozenset[Use]:
     used: dict[Use, bool] = {
         "gpu": gpu,
         "nic": nic,
-        "path": nic and spec.ranks == 2,
+        "path": nic and spec.group == "pair",
         "peers": any(need.startswith(("gpu.peer", "gpu.pairs")) for need in spec.needs),
         "gpudirect": any(need.startswith("gpudirect.") for need in spec.needs),
     }

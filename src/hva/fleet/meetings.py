@@ -4,20 +4,19 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from hva.fleet.evidence import Pair, Port
-from hva.fleet.seating import rail_at
+from hva.fleet.place import rail_at
 from hva.fleet.speed import Figure
 from hva.fleet.sweep import Side, Sweep
-from hva.gate.selection import time_limit
-from hva.gate.sharing import busy_slots
 from hva.launch.session import Session
 from hva.measure.doubts import receipt_of
 from hva.model.facts import RankSlot
 from hva.model.fleet import DIRECTIONS, FLOW_ERRORS, GPU_ERRORS, GPU_MEMORY_CHECK, HOST_MEMORY_CHECK, Flow
-from hva.model.messages import Job, RunCheck, WorkerUse
+from hva.model.messages import Job
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
-from hva.runner.exercised import DeviceTally
-from hva.runner.survey import Survey
+from hva.runner.execute import DeviceTally
+from hva.runner.jobs import check_jobs
+from hva.runner.state import Layout
 
 Results = tuple[Result, Result]
 
@@ -26,19 +25,19 @@ class Meetings:
     def __init__(
         self,
         session: Session,
-        survey: Survey,
+        layout: Layout,
         specs: Mapping[str, CheckSpec],
         slots: Mapping[Port, RankSlot],
         sweep: Sweep,
         tally: DeviceTally,
     ) -> None:
         self._tally = tally
-        self._session, self._survey, self._specs, self._slots, self._sweep = session, survey, specs, slots, sweep
+        self._session, self._specs, self._slots, self._sweep = session, specs, slots, sweep
         # Each port's fastest pass, by check.
         self.passes: dict[str, dict[Port, Result]] = {HOST_MEMORY_CHECK: {}, GPU_MEMORY_CHECK: {}}
         # What a port said when it failed with a partner.
         self.reasons: dict[Pair, str] = {}
-        rails = {port: rail_at(survey.facts[slot.host], slot) for port, slot in slots.items()}
+        rails = {port: rail_at(layout.facts[slot.host], slot) for port, slot in slots.items()}
         rates = Counter((port.rail, rail.port.gbps) for port, rail in rails.items() if rail)
         self._usual_gbps = dict(key for key, _ in reversed(rates.most_common()))
 
@@ -61,22 +60,15 @@ class Meetings:
         results: dict[Pair, Results] = {}
         pairs = list(checks)
         for _ in range(self._session.settings.repeat):
-            done = iter(self._session.run([job for pair in pairs for job in self._jobs(pair, checks[pair])]))
-            results |= {pair: (next(done).result, next(done).result) for pair in pairs}
+            done = self._session.run_groups([self._jobs(pair, checks[pair]) for pair in pairs])
+            results |= {pair: (one.result, other.result) for pair, (one, other) in zip(pairs, done, strict=True)}
             pairs = [pair for pair in pairs if all(result.outcome == "pass" for result in results[pair])]
         for pair, both in results.items():
             self._tally.add({self._slots[port]: each for port, each in zip(pair, both, strict=True)}, paired=True)
         return results
 
     def _jobs(self, pair: Pair, check: str) -> list[Job]:
-        settings, spec, slots = self._session.settings, self._specs[check], [self._slots[port] for port in pair]
-        busy, limit_s = busy_slots(spec, slots), time_limit(spec, settings)
-        use: WorkerUse = (
-            "new" if settings.isolate == "all" else "reuse_after_failure" if settings.isolate == "none" else "reuse"
-        )
-        return [
-            Job(slot, RunCheck(check, None, role, busy.get(slot, "")), limit_s, use) for role, slot in enumerate(slots)
-        ]
+        return check_jobs(self._session, self._specs[check], [(self._slots[pair[0]], self._slots[pair[1]])])[0]
 
     def _is_alive(self, pair: Pair) -> bool:
         return not any(self._slots[port].host in self._session.lost for port in pair)

@@ -2,23 +2,23 @@
 
 from collections.abc import Hashable, Iterator
 
+from hva.fleet.place import rail_at
 from hva.fleet.rails import match_rails
-from hva.fleet.seating import rail_at
 from hva.model.facts import HostFacts, RankSlot
 from hva.model.fleet import Outlier
 from hva.model.hosts import fold_hosts
-from hva.runner.survey import Survey
+from hva.runner.state import Layout
 
 # What it is, among which devices it should be the same, and its value.
 _Trait = tuple[str, Hashable, object]
 
 
-def odd_ones(survey: Survey) -> tuple[Outlier, ...]:
+def odd_ones(layout: Layout) -> tuple[Outlier, ...]:
     """Of equally common values, the first host's is the usual one."""
-    rails = match_rails(survey.facts, survey.config)
+    rails = match_rails(layout.facts, layout.config)
     seen: dict[tuple[str, Hashable], dict[str, list[str]]] = {}
-    for slot in survey.slots:
-        facts = survey.facts[slot.host]
+    for slot in layout.slots:
+        facts = layout.facts[slot.host]
         for what, among, value in _traits(facts, slot, rails[slot.host]):
             seen.setdefault((what, among), {}).setdefault(str(value or "unknown"), []).append(facts.name)
     odd: dict[tuple[str, str, str], list[str]] = {}

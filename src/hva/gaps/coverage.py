@@ -17,8 +17,9 @@ from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 from hva.model.units import KiB
 from hva.runner.catalogue import describe_checks
-from hva.runner.steps import run_check
-from hva.runner.survey import Needs, survey_hosts
+from hva.runner.jobs import run_check
+from hva.runner.place import find_layout
+from hva.runner.reserve import Needs
 
 FOLDER = Path(__file__).parent.parent / "evidence"
 
@@ -69,7 +70,7 @@ def recorded_calls(settings: Settings, reports: Sequence[Report]) -> tuple[dict[
     reasons: dict[str, list[str]] = {}
     with interruptible() as loop:
         unseen = [spec for spec in describe_checks(loop, settings) if spec.id not in calls and spec.parts]
-        new = [spec for spec in unseen if spec.parts == ("gpu",) and spec.ranks == 1]
+        new = [spec for spec in unseen if spec.parts == ("gpu",) and spec.group != "pair"]
         for backend in ("sim-hip", "sim-cuda") if new else ():
             simulated = replace(settings, backend=backend, devices=(0,), max_bytes=64 * KiB, duration_s=0.1)
             for check_id, result in _simulate(loop, simulated, new).items():
@@ -84,7 +85,7 @@ def recorded_calls(settings: Settings, reports: Sequence[Report]) -> tuple[dict[
 
 def _simulate(loop: Loop, settings: Settings, specs: Sequence[CheckSpec]) -> dict[str, Result]:
     with Session(loop, settings) as session:
-        slots, needs = survey_hosts(session).slots, Needs(session)
+        slots, needs = find_layout(session).slots, Needs(session)
         runnable = [spec for spec in specs if not needs.first_unmet(spec.needs, slots)]
         return {spec.id: run_check(session, spec, slots)[slots[0]] for spec in runnable}
 

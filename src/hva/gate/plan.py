@@ -7,7 +7,7 @@ from hva.gate.conditions import Term
 from hva.gate.policy import Policy, Row
 from hva.gate.selection import demanded
 from hva.model.environment import Environment
-from hva.model.facts import RankSlot
+from hva.model.facts import Group, RankSlot
 from hva.model.settings import CheckClass, Settings
 from hva.model.spec import CheckSpec, Unmet
 
@@ -40,9 +40,11 @@ class Step:
 
     @property
     def slots(self) -> list[RankSlot]:
-        """Where it runs. A pair runs whole or not at all."""
-        slots = [slot for slot, decision in self.decisions.items() if decision.runs]
-        return slots if len(slots) >= self.spec.ranks else []
+        """Returns where it runs. A group runs whole or not at all."""
+        if self.spec.group in ("rank", "scheduled"):
+            return [slot for slot, decision in self.decisions.items() if decision.runs]
+        groups = groups_of(self.spec, list(self.decisions))
+        return [slot for group in groups if all(self.decisions[each].runs for each in group) for slot in group]
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,21 @@ class Plan:
 def slots_for(spec: CheckSpec, slots: Sequence[RankSlot]) -> list[RankSlot]:
     """The slots that take part in a check; none if it needs another number of ranks."""
     own = [slot for slot in slots if not slot.extra_gpu]
-    if spec.ranks > 1:
-        return own if len(own) == spec.ranks else []
+    if spec.group == "pair":
+        return own if len(own) == 2 else []
     if spec.scope == "host":
         return [slot for slot in own if slot.worker_index == 0]
     return list(slots) if spec.scope == "gpu" else own
+
+
+def groups_of(spec: CheckSpec, slots: Sequence[RankSlot]) -> list[Group]:
+    """Divides a check's slots into those that run it together."""
+    if spec.group in ("rank", "scheduled"):
+        return [(slot,) for slot in slots]
+    groups: dict[str, list[RankSlot]] = {}
+    for slot in slots:
+        groups.setdefault(slot.host if spec.group == "host" else "", []).append(slot)
+    return [tuple(group) for group in groups.values() if spec.group != "pair" or len(group) == 2]
 
 
 def may_run(spec: CheckSpec, policy: Policy | None) -> bool:
@@ -92,7 +104,7 @@ def make_plan(
         if not rows:
             unlisted.append(spec.id)
             continue
-        if slots := slots_for(spec, list(environments)) if pairing or spec.ranks == 1 else []:
+        if slots := slots_for(spec, list(environments)) if pairing or spec.group != "pair" else []:
             decisions = {
                 slot: _decide(rows, environments[slot], unmet.get((spec.id, slot)), settings) for slot in slots
             }

@@ -112,4 +112,4 @@ def busy_slots(spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, str
         for ordinal, reason in reversed(slot.busy_gpus)
         if ordinal == slot.placement.gpu or _reaches_every_gpu(spec)
     }
-    return dict.fromkeys(slots, next(iter(busy.values()))) if busy and spec.ranks > 1 else busy
+    return dict.fromkeys(slots, next(iter(busy.values()))) if busy and spec.group != "rank" else busy

@@ -10,7 +10,7 @@ from hva.diagnose.table import blames_the_machine
 from hva.gate.plan import Plan
 from hva.hooks.answer import WHOLE_RUN, Answer
 from hva.hooks.excuses import Excuses, is_excused
-from hva.hooks.session import Failure
+from hva.launch.session import Failure
 from hva.model.facts import HostFacts
 from hva.model.messages import DetectGpus, Job, JudgeNeed, ReadOccupancy, RunCheck, RunExperiment, TryCpu
 from hva.model.report import Report

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from io import StringIO
@@ -13,25 +12,20 @@ from msgspec.structs import replace
 from hva.agent import processes
 from hva.agent.channel import Channel
 from hva.agent.loop import Loop
-from hva.gate.policy import Policy
 from hva.gate.selection import select
 from hva.hooks.answer import Answer
 from hva.hooks.blame import answer_from
 from hva.hooks.budget import Budget
-from hva.hooks.room import Room
-from hva.hooks.session import HurriedSession
 from hva.launch.agents import fork_agent
-from hva.launch.interrupts import interruptible
+from hva.launch.session import Deadline, Session
 from hva.model.errors import CommandError
 from hva.model.facts import HostFacts
 from hva.model.report import Report
 from hva.model.settings import Settings
-from hva.runner.catalogue import describe_checks
-from hva.runner.draft import Draft
-from hva.runner.policies import chosen_policy
-from hva.runner.report_file import UNFINISHED
-from hva.runner.serials import read_serials, with_serials
-from hva.runner.suite import check_machine
+from hva.model.spec import CheckSpec
+from hva.runner.reserve import take_free_devices
+from hva.runner.run import Options, run
+from hva.runner.state import RunState
 from hva.views.console import Console
 from hva.views.terminal import Terminal
 
@@ -46,20 +40,11 @@ class Request:
     save: Callable[[Report, bool], list[str]]
     # What to set in the run's environment.
     variables: Mapping[str, str] = field(default_factory=dict)
-    # As in Room.
+    # Why every GPU, or every NIC, is to be left alone, if it is.
     gpus_off_limits: str = ""
     nics_off_limits: str = ""
     # A job may only just have left the GPUs.
     between_jobs: bool = False
-
-
-@dataclass
-class _HookDraft(Draft):
-    # They run unless a row says SKIP or NA, because a policy that was written for ROCm's suite has none of them.
-    host_checks: Sequence[str] = ()
-
-    def in_force(self, policy: Policy) -> Policy:
-        return super().in_force(policy).demanding(self.host_checks, "applies")
 
 
 class Examination:
@@ -72,9 +57,9 @@ class Examination:
         self._channel = Channel(loop, self._child.descriptors, Answer | str, self._heard.append, lambda garbage: None)
 
     def answer(self) -> Answer:
-        self._wait(self._budget.answer_due, lambda: self._heard)
-        if self._heard and isinstance(self._heard[0], Answer):
-            return self._heard[0]
+        self._wait(self._budget.answer_due, self._first_answer)
+        if answer := self._first_answer():
+            return answer
         if self._loop.caught:
             return Answer("unknown", f"interrupted by {self._loop.caught.name}")
         if self._channel.closed:
@@ -88,6 +73,9 @@ class Examination:
         self._child.stop()
         self._child.output.close()
         return [each for each in self._heard if isinstance(each, str)]
+
+    def _first_answer(self) -> Answer | None:
+        return next((each for each in self._heard if isinstance(each, Answer)), None)
 
     def _wait(self, deadline: float, over: Callable[[], object]) -> None:
         while not (over() or self._channel.closed or self._loop.caught) and time.monotonic() < deadline:
@@ -105,42 +93,42 @@ def _serve(request: Request, budget: Budget, descriptors: tuple[int, int]) -> No
         hook.send(message)
         hook.flush()
 
+    def answer(report: Report, state: RunState, session: Session) -> None:
+        facts = next(iter(state.layout.facts.values()), HostFacts(name=""))
+        tell(answer_from(report, state.plan, facts, session.failures, state.spared))
+
+    def save(report: Report, final: bool) -> None:
+        troubles = request.save(report, final)
+        for trouble in troubles if final else ():
+            tell(_encodable(trouble))
+
+    too_short = f"--timeout {budget.timeout_s:g} is too short for all checks"
+    options = Options(
+        select=_select,
+        # A policy that was written for ROCm's suite names no host check.
+        required=lambda specs, policy: [spec.id for spec in specs if spec.category.startswith("host/")],
+        reserve=partial(
+            take_free_devices, gpus_off_limits=request.gpus_off_limits, nics_off_limits=request.nics_off_limits
+        ),
+        deadline=Deadline(budget.work_ends, budget.run_ends, too_short),
+        on_verdict=answer,
+    )
     try:
-        with interruptible() as loop:
-            _examine(loop, request, budget, tell)
-    except CommandError as error:
+        error = run(_for_a_hook(request.settings(), request), options, Console(Terminal(StringIO())), save).error
+    except CommandError as refusal:
+        error = refusal
+    if error:  # Only the first answer counts, so this is for a run that never reached its host.
         tell(Answer("unknown", _encodable(str(error)), error_code=max(error.exit_code, 2)))
 
 
-def _examine(loop: Loop, request: Request, budget: Budget, tell: Callable[[Answer | str], None]) -> None:
-    settings = _for_a_hook(request.settings(), request)
-    catalogue = describe_checks(loop, settings)
-    selected = [spec for spec in select(catalogue, settings) if not spec.disruptive]
-    # What only reads comes first: it is done at once, and may name the cause of a hang that uses up the time.
-    selected.sort(key=lambda spec: not spec.replayable)
-    host_checks = [spec.id for spec in selected if spec.category.startswith("host/")]
-    draft = _HookDraft(settings, chosen_policy(settings, selected), catalogue=catalogue, host_checks=host_checks)
-    request.save(draft.report(UNFINISHED), False)
-    room = Room(loop, request.gpus_off_limits, request.nics_off_limits)
-    session = HurriedSession(loop, settings, budget)
-    with session:
-        stopped = None
-        try:
-            check_machine(session, draft, selected, Console(Terminal(StringIO()), quiet=True), room.make)
-        except CommandError as error:
-            stopped = str(error)
-        report = draft.report(stopped)
-        facts = next(iter(draft.survey.facts.values()), HostFacts(name=""))
-        # Before the session closes, which takes seconds if a worker can't be killed.
-        tell(answer_from(report, draft.plan, facts, session.failures, room.spared))
-        with suppress(CommandError):
-            read_serials(session, draft.survey, report.findings)
-        for trouble in request.save(replace(report, findings=tuple(with_serials(report.findings, draft.survey))), True):
-            tell(_encodable(trouble))
+def _select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec]:
+    """Puts first what only reads: it is done at once, and may name the cause of a hang that uses up the time."""
+    harmless = (spec for spec in select(catalogue, settings) if not spec.disruptive)
+    return sorted(harmless, key=lambda spec: not spec.replayable)
 
 
 def _for_a_hook(settings: Settings, request: Request) -> Settings:
-    """A second run of a failed check changes no answer, and a GPU that is busy at one look is left alone."""
+    """Takes the waits out: a second run changes no answer, and a GPU that is busy at one look is left alone."""
     config = replace(settings.config, lock_wait_s=0, kill_grace_s=_KILL_GRACE_S, rerun_failed=False)
     config = config if request.between_jobs else replace(config, busy_settle_s=0)
     return replace(settings, config=config, level="quick", allow_known_failures=True)

@@ -5,7 +5,7 @@ from signal import SIGKILL, SIGTERM
 
 from hva.diagnose.limits import limit_reached
 from hva.diagnose.table import blames_the_machine
-from hva.hooks.session import Failure
+from hva.launch.session import Failure
 from hva.model.facts import HostFacts, RankSlot
 from hva.model.messages import DetectGpus, JudgeNeed, ReadMachine, RunCheck, RunExperiment
 from hva.model.result import STARTING, Finding, Result

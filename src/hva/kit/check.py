@@ -10,7 +10,7 @@ from hva.kit.binding import BoundFunction, bind
 from hva.kit.faults import Fault
 from hva.kit.needs import Need, names_in_order
 from hva.kit.strays import file_of, is_hvas
-from hva.model.spec import CheckSpec, KnownBug, Level, Scope
+from hva.model.spec import CheckSpec, GroupKind, KnownBug, Level, Scope
 
 Body = TypeVar("Body", bound=Callable[..., None])
 
@@ -60,7 +60,7 @@ def check(
             category=category,
             purpose=inspect.getdoc(function) or "",
             of_the_site=not is_hvas(file_of(function)),
-            ranks=max((fixture.ranks for fixture in body.fixtures), default=1),
+            group=_group_of(name, body),
             scope=scope,
             level=level,
             timeout_s=float(timeout_s),
@@ -98,3 +98,10 @@ def _validate(name: str, category: str, timeout_s: float, function: Callable[...
     lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
     if any(test(function) for test in lazy):
         raise TypeError(f"{name} is async or a generator, so calling it would check nothing")
+
+
+def _group_of(name: str, body: BoundFunction) -> GroupKind:
+    together = {fixture.group: fixture.__name__ for fixture in body.fixtures if fixture.group != "rank"}
+    if len(together) > 1:
+        raise TypeError(f"{name} asks for {' and '.join(together.values())}; a check runs in one group, so keep one")
+    return next(iter(together), "rank")

@@ -13,15 +13,15 @@ T = TypeVar("T")
 class Peer(Fixture):
     """Asking for it makes a check run on two ranks at once. Values that cross are whatever msgspec can encode."""
 
-    ranks = 2
+    group = "pair"
 
     def __init__(self, trial: Trial) -> None:
         super().__init__(trial)
         if trial.link is None:
             raise RuntimeError("this check needs two ranks")
-        self._link = trial.link
+        self._link, self._other = trial.link, 1 - trial.link.member
         # Rank 0 is the target, and rank 1 initiates.
-        self.rank = trial.link.role
+        self.rank = trial.link.member
         self.is_target = self.rank == 0
         self.is_initiator = self.rank == 1
 
@@ -32,11 +32,11 @@ class Peer(Fixture):
         return other
 
     def send(self, value: object) -> None:
-        self._link.send(msgpack.encode(value))
+        self._link.send(self._other, msgpack.encode(value))
 
     def receive(self, kind: type[T]) -> T:
         """The other rank's next value. Raises PartnerLost as soon as that rank has ended without sending one."""
-        return msgpack.decode(self._link.receive(), type=kind)
+        return msgpack.decode(self._link.receive(self._other), type=kind)
 
     @overload
     def exchange(self, value: T) -> T: ...

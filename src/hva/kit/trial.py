@@ -13,6 +13,7 @@ from hva.model.facts import HostFacts, RankSlot
 from hva.model.metric import Metric
 from hva.model.result import Finding
 from hva.model.settings import Settings
+from hva.model.spec import GroupKind
 
 if TYPE_CHECKING:
     from hva.kit.needs import Need
@@ -38,18 +39,19 @@ def warm(key: Hashable, make: Callable[[], T]) -> T:
 
 
 class Link(Protocol):
-    """The way to the other rank of a pair."""
+    """The way to the other members of a group. Each message goes to or comes from member 0."""
 
-    # 0 for the target, 1 for the initiator.
-    role: int
+    # Our index in the group, and how many members it has.
+    member: int
+    size: int
 
-    def send(self, payload: bytes) -> None: ...
+    def send(self, member: int, payload: bytes) -> None: ...
 
-    def receive(self) -> bytes:
-        """The partner's next message. Raises PartnerLost if it has ended."""
+    def receive(self, member: int) -> bytes:
+        """Returns that member's next message. Raises PartnerLost if it has ended, or any member has failed."""
 
     def poll(self) -> None:
-        """Raises PartnerLost if the partner has failed. Never blocks."""
+        """Raises PartnerLost if a member has failed. Never blocks."""
 
 
 class ChildSpawner(Protocol):
@@ -150,7 +152,8 @@ class Fixture:
     needs: ClassVar[tuple["Need", ...]] = ()
     # The kind of device that it stands for: `gpu` or `nic`.
     part: ClassVar[str | None] = None
-    ranks: ClassVar[int] = 1
+    # The ranks that run a check together if it asks for this.
+    group: ClassVar[GroupKind] = "rank"
     # It works on a saved machine too.
     replayable: ClassVar[bool] = False
     measures: ClassVar[bool] = False

@@ -1,35 +1,78 @@
-"""The launcher's side of all supervisors: sends them jobs, relays between the ranks of a pair, and collects results."""
+"""The launcher's side of all supervisors: sends them jobs, relays messages within groups, and collects results."""
 
 import itertools
+import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from hva.agent.loop import Loop
 from hva.launch.links import Links
 from hva.launch.starting import start_hosts
+from hva.model.errors import LaunchError
 from hva.model.facts import HostFacts
-from hva.model.messages import HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage, RunCheck, RunExperiment
+from hva.model.messages import HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage
 from hva.model.result import Result
 from hva.model.settings import Settings
+
+# A healthy driver can take several seconds to start. With less time than this, slow can't be told from hung.
+_HUNG_AFTER_S = 10.0
+_TENTH_S = 0.1
+
+
+class Deadline(NamedTuple):
+    """Two moments on the monotonic clock, for a run whose caller can't wait."""
+
+    jobs_end: float
+    run_ends: float
+    # The error of a job for which no time is left.
+    message: str
+
+
+class Failure(NamedTuple):
+    job: Job
+    result: Result
+    # It ran out of a limit that was too short to mean anything.
+    hurried: bool
+
+
+@dataclass
+class _Group:
+    jobs: list[Job]
+    has_failed: bool = False
 
 
 class Session:
     """A context manager. Once it has closed, no process that it started is left."""
 
     def __init__(
-        self, loop: Loop, settings: Settings, default_limit_s: float | None = None, *, outlive_hosts: bool = False
+        self,
+        loop: Loop,
+        settings: Settings,
+        default_limit_s: float | None = None,
+        *,
+        outlive_hosts: bool = False,
+        deadline: Deadline | None = None,
     ) -> None:
         """With `outlive_hosts`, a host that is lost or can't be reached fails only its own jobs."""
-        self.settings = settings
+        self.loop, self.settings, self._deadline = loop, settings, deadline
+        if deadline:
+            default_limit_s = max(deadline.run_ends - time.monotonic(), _TENTH_S)
         limit_s = settings.launcher.timeout_s or default_limit_s
-        self._links = Links(loop, settings, self._on_message, self._fail_jobs_of, limit_s, outlive_hosts)
+        self._links = Links(loop, settings, self._on_message, self._on_loss, limit_s, outlive_hosts)
         self._numbers = itertools.count(1)
         self._running: dict[int, Job] = {}
-        self._partners: dict[int, Job] = {}
+        self._groups: dict[int, _Group] = {}
         self._done: dict[int, JobResult] = {}
-        # Of the host that has most.
+        # The GPUs of the host that has most.
         self.gpus = 0
+        # What the run is doing, and what it was doing when each lost host was lost.
+        self.activity = "the start"
+        self.lost_during: dict[str, str] = {}
+        # The jobs that failed. They are kept only under a deadline, which may itself be the cause.
+        self.failures: list[Failure] = []
 
     def __enter__(self) -> "Session":
         try:
@@ -48,12 +91,12 @@ class Session:
 
     @property
     def lost(self) -> Mapping[str, str]:
-        """The cause, by host."""
+        """Returns the cause of each lost host."""
         return self._links.lost
 
     @property
     def hosts(self) -> list[str]:
-        """Those that have ranks and are not lost. Raises LaunchError if none is left."""
+        """Returns the hosts that have ranks and are not lost. Raises LaunchError if none is left."""
         hosts = [host for host in self.settings.hosts_with_ranks if host not in self.lost]
         if not hosts:
             raise self._links.loss_error()
@@ -65,18 +108,22 @@ class Session:
         self._links.raise_if_stopped()
 
     def brief(self, host: str, facts: HostFacts) -> None:
+        """Tells a host's workers what is known of it."""
         self.gpus = max(self.gpus, len(facts.runtime.devices))
         self._links.send(host, HostFactsUpdate(facts))
 
     def run(self, jobs: Sequence[Job]) -> list[JobResult]:
-        """Runs the jobs side by side, at most one a slot. A job of role 1 is the partner of the one before it.
+        """Runs jobs that have no partners side by side. Raises what `run_groups` raises."""
+        return [done for (done,) in self.run_groups([[job] for job in jobs])]
+
+    def run_groups(self, groups: Sequence[Sequence[Job]]) -> list[list[JobResult]]:
+        """Runs the groups side by side, with at most one job on a slot.
 
         Raises InterruptError; or LaunchError if the run's limit passes, or a host is lost that it can't outlive.
         """
-        jobs = [replace(job, number=next(self._numbers)) for job in jobs]
-        for first, second in itertools.pairwise(jobs):
-            if isinstance(second.task, RunCheck | RunExperiment) and second.task.role == 1:
-                self._partners.update({first.number: second, second.number: first})
+        left_s = self._time_left() if groups else None
+        numbered = [self._number(group, left_s) for group in groups]
+        jobs = list(itertools.chain.from_iterable(numbered))
         self._links.raise_if_stopped()
         for job in jobs:
             self._running[job.number] = job
@@ -85,20 +132,61 @@ class Session:
             if job.slot.host in self.lost:
                 self._fail(job)
         self._links.wait(lambda: not self._running)
-        self._partners.clear()
-        return [self._done.pop(job.number) for job in jobs]
+        self._groups.clear()
+        for asked, job in zip(itertools.chain.from_iterable(groups), jobs, strict=True) if left_s else ():
+            if (result := self._done[job.number].result).outcome == "fail":
+                cut = job.timeout_s < min(asked.timeout_s, _HUNG_AFTER_S)
+                self.failures.append(Failure(asked, result, hurried=cut and result.synth == "timeout"))
+        return [[self._done.pop(job.number) for job in group] for group in numbered]
+
+    def _time_left(self) -> float | None:
+        if self._deadline is None:
+            return None
+        if (left_s := round(self._deadline.jobs_end - time.monotonic(), 1)) < _TENTH_S:
+            raise LaunchError(self._deadline.message)
+        return left_s
+
+    def _number(self, group: Sequence[Job], left_s: float | None) -> list[Job]:
+        jobs = [
+            replace(
+                job,
+                number=next(self._numbers),
+                member=member,
+                group_size=len(group),
+                timeout_s=min(job.timeout_s, left_s or job.timeout_s),
+            )
+            for member, job in enumerate(group)
+        ]
+        if len(jobs) > 1:
+            self._groups |= dict.fromkeys((job.number for job in jobs), _Group(jobs))
+        return jobs
 
     def _on_message(self, message: JobResult | PeerMessage) -> None:
-        match message:
-            case PeerMessage(number, payload) if partner := self._partners.get(number):
-                self._links.send(partner.slot.host, PeerMessage(partner.number, payload))
-            case JobResult(number, result) if job := self._running.pop(number, None):
-                result = replace(result, rank=job.slot.rank)
-                self._done[number] = replace(message, result=result)
-                if partner := self._partners.get(number):
-                    self._links.send(partner.slot.host, PeerExited(partner.number, replace(result, output="")))
+        job, group = self._running.get(message.job), self._groups.get(message.job)
+        if job and isinstance(message, JobResult):
+            del self._running[job.number]
+            self._done[job.number] = done = replace(message, result=replace(message.result, rank=job.slot.rank))
+            if group:
+                self._announce_exit(group, job, done.result)
+        elif job and group and isinstance(message, PeerMessage) and 0 <= message.member < job.group_size:
+            receiver = group.jobs[message.member]
+            self._links.send(receiver.slot.host, PeerMessage(receiver.number, job.member, message.payload))
 
-    def _fail_jobs_of(self, host: str) -> None:
+    def _announce_exit(self, group: _Group, job: Job, result: Result) -> None:
+        """Tells the members that may wait for this one, and all of them of the first failure.
+
+        Members talk only with member 0, so a group of n costs at most 3n of these messages.
+        """
+        if group.has_failed:
+            return
+        group.has_failed = result.outcome == "fail"
+        brief = replace(result, output="", calls=(), oracles=(), metrics=())
+        for other in group.jobs if group.has_failed or job.member == 0 else group.jobs[:1]:
+            if other.number in self._running:
+                self._links.send(other.slot.host, PeerExited(other.number, job.member, brief))
+
+    def _on_loss(self, host: str) -> None:
+        self.lost_during[host] = self.activity
         for job in [job for job in self._running.values() if job.slot.host == host]:
             self._fail(job)
 

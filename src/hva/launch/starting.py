@@ -13,8 +13,8 @@ from hva.model.spec import CheckSpec
 
 # For the report, the terminal, and strangers at an open port.
 _SPARE_DESCRIPTORS = 128
-# The steps of a survey that have `probe_timeout_s`, apart from the needs.
-_SURVEY_STEPS = 5
+# The steps of discovery that have `probe_timeout_s`.
+_DISCOVERY_STEPS = 5
 # Its first run, its second after a failure, and as long again to narrow that down.
 _RUNS_OF_A_CHECK = 4
 
@@ -47,7 +47,7 @@ def default_limit(settings: Settings, specs: Collection[CheckSpec]) -> float | N
         return None
     config = settings.config
     waves = -(-len(settings.hosts) // config.ssh_connections)
-    probes = _SURVEY_STEPS + len({need for spec in specs for need in spec.needs})
+    probes = _DISCOVERY_STEPS + len({need for spec in specs for need in spec.needs})
     clean_up = 3 * config.kill_grace_s + 2 * processes.DEATH_WAIT_S
     checks = sum(time_limit(spec, settings) + clean_up for spec in specs)
     return round(

@@ -97,3 +97,7 @@ class RankSlot(Struct, frozen=True, kw_only=True):
     extra_gpu: bool = False
     # The GPUs of its host that other work keeps busy: each one's ordinal, and what was seen.
     busy_gpus: tuple[tuple[int, str], ...] = ()
+
+
+# The slots that run one check together. A member is known by its index.
+Group = tuple[RankSlot, ...]

@@ -70,8 +70,6 @@ class RunCheck(Struct, tag=True, omit_defaults=True):
     id: str
     # With one, the answer is a Trace.
     injection: Injection | None = None
-    # This rank's side of a pair.
-    role: int | None = None
     # What keeps a GPU that it works on busy.
     busy: str = ""
 
@@ -80,7 +78,6 @@ class RunExperiment(Struct, tag=True):
     """Answered with an Observation."""
 
     name: str
-    role: int | None = None
 
 
 class ReadCounters(Struct, tag=True):
@@ -134,7 +131,10 @@ class Job(Struct, tag=True, omit_defaults=True):
     task: Task
     timeout_s: float
     worker: WorkerUse = "reuse"
+    # The session fills in these three: the job's id, its index in its group, and the size of that group.
     number: int = 0
+    member: int = 0
+    group_size: int = 1
     # It opens GPUs on which a warm worker other than its own has a context.
     shares_gpus: bool = False
 
@@ -147,16 +147,21 @@ class JobResult(Struct, tag=True, omit_defaults=True):
 
 
 class PeerMessage(Struct, tag=True):
-    """From one rank of a pair to the other. The launcher changes `job` from the sender's to the receiver's."""
+    """A message between two members of a group, one of which is member 0.
+
+    The sender gives its own job, and the receiver as `member`. The receiver gets its own job, and the sender.
+    """
 
     job: int
+    member: int
     payload: bytes
 
 
 class PeerExited(Struct, tag=True):
-    """The partner of this job has ended."""
+    """Another member of this job's group has ended."""
 
     job: int
+    member: int
     partner: Result
 
 

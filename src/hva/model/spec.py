@@ -7,6 +7,9 @@ from msgspec import Struct
 # Where a check runs. `rank`: on each rank's own devices. `gpu`: there, and on the host's other GPUs too if one rank
 # has it to itself. `host`: once per host, because it uses the whole node.
 Scope = Literal["rank", "gpu", "host"]
+# The ranks that run a check together. `rank`: each alone. `pair`: the two of -n 2. `host`: those of one host. `all`:
+# those of the run. `scheduled`: it is planned for each rank, and the run's schedule chooses the partners.
+GroupKind = Literal["rank", "pair", "host", "all", "scheduled"]
 # Each level runs the checks of those before it too.
 Level = Literal["quick", "standard", "burn"]
 # What must end a check for a fault to count as caught.
@@ -50,7 +53,7 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
     purpose: str = ""
     # It comes from a checks file or an entry point.
     of_the_site: bool = False
-    ranks: int = 1
+    group: GroupKind = "rank"
     scope: Scope = "rank"
     level: Level = "standard"
     timeout_s: float = 30.0
@@ -69,6 +72,11 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
     @property
     def synthetic(self) -> bool:
         return self.category == "synthetic"
+
+    @property
+    def topology(self) -> Literal["single", "two_node"]:
+        """Returns what reports and listings call its group. ROCm's suite knows no third word."""
+        return "single" if self.group in ("rank", "host") else "two_node"
 
     def category_on(self, api: str) -> str:
         """The category as reports show it: `gpu/memmgr` is `cuda/memmgr` on CUDA."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec import msgpack
 
+from hva.gate.plan import groups_of
 from hva.gate.selection import time_limit
 from hva.launch.session import Session
 from hva.model.facts import RankSlot
@@ -12,7 +13,10 @@ from hva.model.injection import FaultKind, Injection, Site, Trace
 from hva.model.messages import Job, RunCheck, WorkerUse
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
-from hva.runner.steps import shares_gpus
+from hva.model.messages import RunCheck, WorkerUse
+from hva.model.result import Result
+from hva.model.spec import CheckSpec
+from hva.runner.jobs import check_jobs
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ class Range:
     def __init__(self, session: Session, spec: CheckSpec, slots: Sequence[RankSlot]) -> None:
         self.spec, self.seed = spec, session.settings.seed
         self.limit_s = time_limit(spec, session.settings, session.gpus)
-        self._session, self._slots = session, slots[: spec.ranks]
-        self._roles: list[int | None] = [0, 1] if spec.ranks == 2 else [None]
+        self._session, self._slots = session, groups_of(spec, slots)[0]
+        self._roles: list[int | None] = [None] if spec.group == "rank" else list(range(len(self._slots)))
 
     def clean(self) -> list[Ending]:
         """A run with no blow. If it fails, its workers are replaced."""
@@ -55,7 +59,7 @@ class Range:
         # The other rank is only watched for leaks.
         aims = [Injection(kind=blow, site=target.site if role == target.role else None) for role in self._roles]
         endings = self._run(aims, "reuse_after_failure" if keep else "discard_after", limit_s or self.limit_s)
-        return endings[::-1] if target.role else endings
+        return [endings.pop(target.role or 0), *endings]
 
     def renew(self) -> None:
         """Replaces the workers, and lets the new ones load all that the check uses."""
@@ -63,12 +67,9 @@ class Range:
         self.clean()
 
     def _run(self, aims: Sequence[Injection], use: WorkerUse, limit_s: float) -> list[Ending]:
-        spec, use = self.spec, "new" if self.spec.fresh_process else use
-        jobs = [
-            Job(slot, RunCheck(spec.id, role=role, injection=aim), limit_s, use, shares_gpus=shares_gpus(spec, use))
-            for slot, role, aim in zip(self._slots, self._roles, aims, strict=True)
-        ]
+        tasks = [RunCheck(self.spec.id, injection=aim) for aim in aims]
+        jobs = check_jobs(self._session, self.spec, [self._slots], use=use, limit_s=limit_s, tasks=tasks)
         return [
             Ending(done.result, msgpack.decode(done.answer, type=Trace) if done.answer else Trace())
-            for done in self._session.run(jobs)
+            for done in self._session.run_groups(jobs)[0]
         ]

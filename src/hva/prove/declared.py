@@ -10,8 +10,8 @@ from hva.model.facts import RankSlot
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
 from hva.prove.proof import FaultOutcome, Proof, conclude, fault_outcome
-from hva.runner.steps import run_check, run_with_fault
-from hva.runner.survey import Needs
+from hva.runner.jobs import run_check, run_with_fault
+from hva.runner.reserve import Needs
 
 # A stalled call is given this long, on top of a multiple of the clean run, instead of the check's whole limit.
 _STALL_LIMIT_S = 5.0
@@ -32,7 +32,7 @@ def prove_check(session: Session, needs: Needs, spec: CheckSpec, all_slots: Sequ
 def unless_runnable(needs: Needs, spec: CheckSpec, all_slots: Sequence[RankSlot]) -> Proof | None:
     slots = slots_for(spec, all_slots)
     if not slots:
-        return Proof(spec, "unproven", f"it needs -n {spec.ranks}")
+        return Proof(spec, "unproven", "it needs -n 2")
     if unmet := needs.of_check(spec, slots).values():
         worst = max(unmet, key=lambda each: each.kind == "broken")
         return Proof(spec, "failed" if worst.kind == "broken" else "unproven", worst.reason)
@@ -65,4 +65,4 @@ def _inject_each(
         # A check's last fault always ends the worker, so that no other check meets what its faults left behind.
         keep = not all(lacks[index + 1 :]) and clean_s < _CONTEXT_S and not spec.disruptive
         results = run_with_fault(session, spec, slots, index, limit, keep_worker=keep)
-        yield fault_outcome(fault, results.values(), pair=spec.ranks == 2, known=known)
+        yield fault_outcome(fault, results.values(), pair=spec.group != "rank", known=known)

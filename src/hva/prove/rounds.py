@@ -14,7 +14,7 @@ from hva.prove.lines import TAGS, show_proof, show_total
 from hva.prove.proof import Proof, why_proof_fails
 from hva.prove.sweep import LEAST_SHARE, Shot, sweep
 from hva.prove.walk import Step, walk
-from hva.runner.survey import Needs
+from hva.runner.reserve import Needs
 from hva.views.terminal import Terminal
 
 

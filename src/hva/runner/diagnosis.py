@@ -7,13 +7,13 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from hva.agent.worker import AWAITING_PARTNER
+from hva.agent.worker import AWAITING
 from hva.diagnose.case import EXPERIMENTS, Case, End, Question, Use, observation_of, sends_data, signature_of, uses_of
 from hva.diagnose.limits import limit_finding
 from hva.diagnose.reasoning import Conclusion, next_step
 from hva.diagnose.table import finding
 from hva.gate.judge import known_bug
-from hva.gate.plan import Step
+from hva.gate.plan import Step, groups_of
 from hva.launch.session import Session
 from hva.model.diagnosis import Observation
 from hva.model.facts import RankSlot
@@ -22,8 +22,8 @@ from hva.model.result import Finding, Result
 from hva.model.spec import CheckSpec, Unmet
 from hva.placement.fabric import NicPort, all_rails
 from hva.placement.gids import job_gid
-from hva.runner.steps import Runs, device_name, runs_of
-from hva.runner.survey import Survey
+from hva.runner.jobs import Runs, device_name, runs_of
+from hva.runner.state import Layout
 
 _STATES = ("NIC state", "GPU state")
 
@@ -38,10 +38,10 @@ class _Dead(NamedTuple):
 class Diagnosis:
     """One for a session. It only ever adds findings to checks that fail the gate, so it changes no verdict."""
 
-    def __init__(self, session: Session, survey: Survey, most: float = math.inf) -> None:
+    def __init__(self, session: Session, layout: Layout, most: float = math.inf) -> None:
         """It narrows down the `most` first failures."""
         self._cases_left = most
-        self._session, self._survey = session, survey
+        self._session, self._layout = session, layout
         self._enabled = session.settings.config.diagnose and session.settings.sysroot is None
         self._remembered: dict[tuple[object, ...], Observation] = {}
         self._dead: list[_Dead] = []
@@ -72,7 +72,7 @@ class Diagnosis:
             return runs
         worst = dict(runs.worst)
         for slot in _failed(worst):
-            if limit := limit_finding(self._survey.facts[slot.host], worst[slot]):
+            if limit := limit_finding(self._layout.facts[slot.host], worst[slot]):
                 worst[slot] = replace(worst[slot], findings=(limit,))
         return Runs(worst, runs.count, runs.failed)
 
@@ -88,17 +88,13 @@ class Diagnosis:
         limit_s = config.experiment_timeout_s * config.timeout_scale
         # A library says why it finds no device only the first time that a process asks.
         use: WorkerUse = "new" if experiment in _STATES else "reuse"
-        roles = (0, 1) if len(slots) == 2 else (None,)
-        jobs = [
-            Job(slot, RunExperiment(experiment, role), limit_s, use) for slot, role in zip(slots, roles, strict=True)
-        ]
-        done = self._session.run(jobs)
+        [done] = self._session.run_groups([[Job(slot, RunExperiment(experiment), limit_s, use) for slot in slots]])
         if unfinished := [each.result for each in reversed(done) if each.result.outcome != "pass"]:
             return observation_of(min(unfinished, key=_secondary))
         return msgpack.decode(done[-1].answer, type=Observation)
 
     def end_of(self, slot: RankSlot) -> End:
-        facts, placement = self._survey.facts[slot.host], slot.placement
+        facts, placement = self._layout.facts[slot.host], slot.placement
         nic = facts.topology.nic(placement.hca)
         port = nic.port(placement.port) if nic else None
         return End(
@@ -107,30 +103,30 @@ class Diagnosis:
             gpu=facts.runtime.label(placement.gpu) if placement.gpu < len(facts.runtime.devices) else None,
             gid=port.gid(placement.gid_index) if port and port.link_layer == "Ethernet" else None,
             nics=tuple(each.name for each in facts.topology.nics),
-            api=self._survey.api,
+            api=self._layout.api,
         )
 
     def _conclude(self, spec: CheckSpec, results: Mapping[RankSlot, Result]) -> dict[RankSlot, Conclusion]:
         if not self._enabled or not spec.parts:
             return {}
         conclusions = {}
-        for group in [results] if spec.ranks == 2 else [{slot: result} for slot, result in results.items()]:
+        for group in ({slot: results[slot] for slot in members} for members in groups_of(spec, list(results))):
             failed = sorted(_failed(group), key=lambda slot: _secondary(group[slot]))
             failures = [group[slot] for slot in failed]
             if not (failed and self._enabled) or any(map(_needs_no_diagnosis, failures)):
                 continue
-            slots = [*failed, *(slot for slot in group if slot not in failed)]
+            slots = [*failed, *(slot for slot in group if slot not in failed)][: 2 if spec.group == "pair" else 1]
             if spec.scope == "host" and "nic" in spec.parts:
                 slots = [self._on_the_port_named_in(failures[0].reason, slots[0])]
             signature = signature_of(spec, [each for each in failures if each.failed_by != "partner"])
-            ends, ticket = [self.end_of(slot) for slot in slots], known_bug(spec, failures, self._survey.api)
+            ends, ticket = [self.end_of(slot) for slot in slots], known_bug(spec, failures, self._layout.api)
             case = Case(uses_of(spec), signature, failures[0].reason, ends, ticket=ticket)
             conclusions[failed[0]] = self._reason(case, slots)
         return conclusions
 
     def _on_the_port_named_in(self, reason: str, slot: RankSlot) -> RankSlot:
         """A check of the whole host starts its reason with the port that failed, which may not be its slot's."""
-        topology = self._survey.facts[slot.host].topology
+        topology = self._layout.facts[slot.host].topology
         for rail in all_rails(topology):
             if reason.startswith(f"{rail}: ") and str(rail) != self.end_of(slot).nic:
                 index = gid.index if (gid := job_gid(rail.port, topology.environ)) else -1
@@ -147,11 +143,11 @@ class Diagnosis:
         }
 
     def _why_broken(self, spec: CheckSpec, slot: RankSlot, unmet: Unmet) -> Finding:
-        if limit := limit_finding(self._survey.facts[slot.host], Result("fail", unmet.reason)):
+        if limit := limit_finding(self._layout.facts[slot.host], Result("fail", unmet.reason)):
             return limit
         uses = uses_of(spec) & {"gpu", "nic"}
         if len(uses) == 2:
-            problem = self._survey.facts[slot.host].runtime.problem
+            problem = self._layout.facts[slot.host].runtime.problem
             uses -= {"nic" if unmet == problem or unmet.reason.startswith("asking for gpu") else "gpu"}
         case = Case(uses, f"unstarted {unmet.reason}", unmet.reason, [self.end_of(slot)], started=False)
         return self._reason(case, [slot]).finding
@@ -159,7 +155,7 @@ class Diagnosis:
     def _reason(self, case: Case, slots: Sequence[RankSlot]) -> Conclusion:
         while isinstance(step := next_step(case), Question):
             case.observations[step] = self._answer(step, slots)
-        if self._survey.facts[slots[0].host].runtime.no_gpu and case.started and "nic" not in case.uses:
+        if self._layout.facts[slots[0].host].runtime.no_gpu and case.started and "nic" not in case.uses:
             part, summary = f"the stand-in on {case.ends[0].host}", step.finding.summary
             step = step._replace(finding=finding("stand-in-failed", part, summary, "observed"))
         self._cases_left -= 1
@@ -189,9 +185,10 @@ class Diagnosis:
             reason = f"not run, because of {why.cause} at {why.part}"
             for slot in hit[-1:] if use == "path" else hit:
                 doomed[slot] = Result("fail", reason, slot.rank, device_name(spec, slot), findings=(why,))
-        if doomed and spec.ranks == 2:
-            reason = next(iter(doomed.values())).reason
-            return {slot: doomed.get(slot) or Result("fail", reason, slot.rank, failed_by="partner") for slot in slots}
+        for group in groups_of(spec, slots) if doomed else ():
+            if first := next(filter(None, map(doomed.get, group)), None):
+                others = (slot for slot in group if slot not in doomed)
+                doomed |= {slot: Result("fail", first.reason, slot.rank, failed_by="partner") for slot in others}
         return doomed
 
 
@@ -205,7 +202,7 @@ def _failed(results: Mapping[RankSlot, Result]) -> list[RankSlot]:
 
 def _secondary(result: Result) -> bool:
     """A rank that only lost its partner, or timed out waiting for it, says nothing of the cause."""
-    return result.failed_by == "partner" or result.call == AWAITING_PARTNER
+    return result.failed_by == "partner" or result.call.startswith(AWAITING)
 
 
 def _needs_no_diagnosis(failure: Result) -> bool:

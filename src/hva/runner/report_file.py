@@ -10,7 +10,8 @@ from hva.files.storage import descriptor_of, is_stream, write_atomically
 from hva.model.errors import LoadError, OutputError, UsageError
 from hva.model.report import Report
 from hva.model.settings import Settings
-from hva.runner.draft import Draft
+from hva.runner.report import make_report
+from hva.runner.state import Layout, RunState
 
 UNFINISHED = "the run did not finish"
 
@@ -25,7 +26,7 @@ class Destination(NamedTuple):
 
     @property
     def files(self) -> list[Path]:
-        """Those that are there. Pipes and devices keep nothing, and /dev/stdout may be a job's whole log."""
+        """Returns the files that exist. Pipes and devices keep nothing, and /dev/stdout may be a job's whole log."""
         paths = (path for path in (self.report, self.prometheus, *self.views) if path and descriptor_of(path) is None)
         return [Path(path) for path in paths if os.path.isfile(path)]  # noqa: PTH113 - never raises
 
@@ -34,7 +35,7 @@ class Destination(NamedTuple):
         for file in self.files:
             with suppress(OSError, OutputError):
                 if self.report and file == Path(self.report):
-                    reserve(self.report, Draft(Settings()).report(UNFINISHED))
+                    save(self.report, make_report(RunState(Layout(Settings())), UNFINISHED), False)
                     continue
                 if self.prometheus and file == Path(self.prometheus):
                     from hva.views.prometheus import without_a_pass
@@ -64,19 +65,16 @@ class Destination(NamedTuple):
             raise
 
 
-def reserve(path: str, unfinished: Report) -> None:
-    """Puts a FAIL there, which stands if the run is killed outright. Raises OutputError."""
-    if is_stream(path):  # It keeps nothing, and its reader expects one report.
+def save(path: str, report: Report, final: bool) -> None:
+    """Writes a report. One that isn't `final` is a FAIL that stands if the run is killed. Raises OutputError."""
+    if not final and is_stream(path):  # It keeps nothing, and its reader expects one report.
         return
     try:
-        save(path, unfinished)
+        write_atomically(path, report.to_json() + b"\n", "report")
     except OutputError:
-        _void(Path(os.path.realpath(path)))
+        if not final:
+            _void(Path(os.path.realpath(path)))
         raise
-
-
-def save(path: str, report: Report) -> None:
-    write_atomically(path, report.to_json() + b"\n", "report")
 
 
 def _void(earlier: Path) -> None:

@@ -13,34 +13,34 @@ from hva.model.facts import HostFacts
 from hva.model.messages import AskMachine
 from hva.model.result import Finding, Result
 from hva.placement.scope import devices_of
-from hva.runner.asking import ask_hosts
-from hva.runner.survey import Survey
+from hva.runner.jobs import ask_hosts
+from hva.runner.state import Layout
 
 # NVML may hang on the very GPU that is bad. Its UUID then has to do.
 _LIMIT_S = 10.0
 
 
-def read_serials(session: Session, survey: Survey, findings: Iterable[Finding]) -> None:
+def read_serials(session: Session, layout: Layout, findings: Iterable[Finding]) -> dict[str, str]:
     """Only NVML knows an NVIDIA GPU's. It is slow to start, so only hosts with a GPU in a finding are asked."""
     named = {host for each in findings for host, device in pieces(each.part) if device.startswith("GPU ")}
     hosts = [
         host
-        for host, facts in survey.facts.items()
+        for host, facts in layout.facts.items()
         if facts.name in named and any(each.gpu and each.gpu.vendor == "nvidia" for each in devices_of(facts))
     ]
+    serials: dict[str, str] = {}
     for host, answer in ask_hosts(session, AskMachine(NVML.name), bytes, only=hosts, limit_s=_LIMIT_S).items():
         known = {} if isinstance(answer, Result) else json.decode(answer, type=Nvml).gpus
-        survey.serials |= {
-            f"{survey.facts[host].name}/GPU {bdf}": gpu.serial for bdf, gpu in known.items() if gpu.serial
-        }
+        serials |= {f"{layout.facts[host].name}/GPU {bdf}": gpu.serial for bdf, gpu in known.items() if gpu.serial}
+    return serials
 
 
-def with_serials(findings: Iterable[Finding], survey: Survey) -> list[Finding]:
-    hosts = {facts.name: facts for facts in survey.facts.values()}
+def with_serials(findings: Iterable[Finding], layout: Layout, from_nvml: Mapping[str, str]) -> list[Finding]:
+    hosts = {facts.name: facts for facts in layout.facts.values()}
 
     def serials_of(part: str) -> tuple[str, ...]:
         named = ((host, device) for host, device in pieces(part) if host in hosts and device)
-        found = ((f"{host}/{device}", _serial(hosts[host], device, survey.serials)) for host, device in named)
+        found = ((f"{host}/{device}", _serial(hosts[host], device, from_nvml)) for host, device in named)
         return tuple(f"{name}: {serial}" for name, serial in found if serial)
 
     return [replace(finding, serials=serials_of(finding.part)) for finding in findings]

@@ -20,18 +20,18 @@ from hva.model.facts import HostFacts, RankSlot
 from hva.model.messages import AskMachine
 from hva.model.result import Result
 from hva.model.settings import Config, Settings
-from hva.runner.asking import ask_hosts
-from hva.runner.survey import survey_hosts
+from hva.runner.discover import discover
+from hva.runner.jobs import ask_hosts
 
 # A replay may be told of another fabric than NCCL_IB_HCA names.
 _EVERY_NIC = Settings(config=Config(nics=("*",)))
 
 
 def live_answers() -> tuple[Overlay, list[str]]:
-    """The answers as a snapshot's files, and why any is absent. Workers ask, since a driver may hang or crash."""
+    """Returns the answers as a snapshot's files, and why any is absent. Workers ask, as a driver may hang."""
     answers, failures = {}, []
     with interruptible() as loop, Session(loop, _EVERY_NIC) as session:
-        survey_hosts(session)
+        discover(session)
         for name in QUESTIONS:
             (answer,) = ask_hosts(session, AskMachine(name), bytes).values()
             if isinstance(answer, Result):

@@ -18,7 +18,7 @@ _USES = {"nic": "NIC", "gpu": "GPU", "path": "two NICs", "peers": "peer GPUs", "
 
 def explain_check(spec: CheckSpec) -> list[str]:
     manner = [
-        "on two ranks (-n 2)" if spec.ranks == 2 else _SCOPES[spec.scope],
+        "on two ranks (-n 2)" if spec.group == "pair" else _SCOPES[spec.scope],
         f"from --level {spec.level}",
         f"for at most {spec.timeout_s:g} s",
         *(["in a process of its own"] if spec.fresh_process else []),
@@ -32,7 +32,7 @@ def explain_check(spec: CheckSpec) -> list[str]:
         *_field("needs", [", ".join(spec.needs) or "nothing"]),
         *_field("catches", faults or ["it declares no fault"]),
         *_field("bugs", [f"{bug.ticket} on {bug.backend}" for bug in spec.known_bugs]),
-        *_field("prove", [f"hva prove {'-n 2 ' if spec.ranks == 2 else ''}--filter {spec.id}"] if faults else []),
+        *_field("prove", [f"hva prove {'-n 2 ' if spec.group == 'pair' else ''}--filter {spec.id}"] if faults else []),
     ]
 
 

@@ -8,28 +8,26 @@ from msgspec.structs import replace
 
 from hva.cli import fleet as command
 from hva.files.saved import read_report
-from hva.fleet.draft import FleetDraft
 from hva.fleet.groups import read_groups
 from hva.fleet.odd_ones import odd_ones
+from hva.fleet.place import once_a_device, place_fleet
 from hva.fleet.rails import match_rails
-from hva.fleet.seating import once_a_device, place_fleet
-from hva.gate.plan import make_plan
+from hva.fleet.report import shortened, with_fleet, with_parts
 from hva.model.errors import UsageError
 from hva.model.result import Result
 from hva.model.settings import Config, Settings
 from hva.model.spec import CheckSpec
-from hva.runner.steps import Runs
-from hva.runner.survey import Survey
+from hva.runner.jobs import Runs
+from hva.runner.report import make_report
+from support.states import planned, with_runs
 from support.sysfs import node, roce_gids
 
 ON_A_GPU = CheckSpec(id="x", category="gpu/x", parts=("gpu",), scope="gpu")
 
 
-def seated(*trees):
+def placed(*trees):
     facts = {f"n{number}": replace(tree.facts(), name=f"n{number}") for number, tree in enumerate(trees)}
-    survey, settings = Survey(facts), Settings(hosts=tuple(facts), ranks=len(facts), rank_per_nic=True)
-    place_fleet(survey, settings)
-    return survey, replace(settings, ranks=sum(not slot.extra_gpu for slot in survey.slots))
+    return place_fleet(facts, Settings(hosts=tuple(facts), ranks=len(facts), rank_per_nic=True))[0]
 
 
 def test_groups_are_lines_of_a_switch_and_hosts_or_slurms(tmp_path):
@@ -95,8 +93,8 @@ def test_a_spare_port_that_is_down_fails_only_where_most_hosts_have_it_up():
         return tree
 
     up, down = with_spare("4: ACTIVE"), with_spare("1: DOWN")
-    assert [(each.part, each.severity) for each in seated(up, up, down)[0].findings] == [("n2/mlx5_0:2", "error")]
-    assert {each.severity for each in seated(up, down, down)[0].findings} == {"warning"}
+    assert [(each.part, each.severity) for each in placed(up, up, down)[0].findings] == [("n2/mlx5_0:2", "error")]
+    assert {each.severity for each in placed(up, down, down)[0].findings} == {"warning"}
 
 
 def test_each_gpu_is_checked_once_whether_it_has_two_nics_or_none():
@@ -105,9 +103,9 @@ def test_each_gpu_is_checked_once_whether_it_has_two_nics_or_none():
     few = node(gpus=1)
     few.amd_gpu()
     for host, gpus, nics in ((tree, [0], 3), (few, [0, 1], 1)):
-        survey, settings = seated(host)
-        [step] = make_plan([ON_A_GPU], None, survey.environments(), {}, settings).steps
-        assert ([slot.placement.gpu for slot in once_a_device(step).slots], settings.ranks) == (gpus, nics)
+        layout = placed(host)
+        [step] = planned(layout, [ON_A_GPU]).plan.steps
+        assert ([slot.placement.gpu for slot in once_a_device(step).slots], layout.settings.ranks) == (gpus, nics)
 
 
 def test_odd_ones_out_are_folded():
@@ -118,9 +116,9 @@ def test_odd_ones_out_are_folded():
         tree.put("/sys/module/amdgpu", version="6.8.5")
     trees[3].put(f"{trees[3].nics['mlx5_1'].folder}/net/eth1", mtu=1500)
     trees[4].port("mlx5_0", gids={slot + 4: gid for slot, gid in roce_gids("fd00::1").items()})
-    survey, _ = seated(*trees)
-    survey.facts["n4"] = replace(survey.facts["n4"], runtime=replace(survey.facts["n4"].runtime, rocm_version="7.0"))
-    assert {odd.what: (odd.hosts, odd.value, odd.usual) for odd in odd_ones(survey)} == {
+    layout = placed(*trees)
+    layout.facts["n4"] = replace(layout.facts["n4"], runtime=replace(layout.facts["n4"].runtime, rocm_version="7.0"))
+    assert {odd.what: (odd.hosts, odd.value, odd.usual) for odd in odd_ones(layout)} == {
         "the NIC driver": ("n0", "24.10", "25.01"),
         "the GPU driver": ("n[1-2]", "6.8.5", "6.10.5"),
         "the MTU": ("n3", "1500", "4200"),
@@ -131,12 +129,12 @@ def test_odd_ones_out_are_folded():
 
 @pytest.fixture(scope="module")
 def large():
-    survey, settings = seated(*10 * [node(gpus=8, vendor="nvidia")])
-    draft = FleetDraft(settings, survey=survey, plan=make_plan([ON_A_GPU], None, survey.environments(), {}, settings))
-    [step] = draft.plan.steps
+    state = planned(placed(*10 * [node(gpus=8, vendor="nvidia")]), [ON_A_GPU])
+    [step] = state.plan.steps
     results = {slot: Result("fail" if slot.rank == 77 else "pass", rank=slot.rank) for slot in step.slots}
-    draft.record(step, draft.with_parts(step, Runs(results, 1, 1)))
-    return draft.report(None)
+    state = with_runs(state, with_parts(state.layout, step, Runs(results, 1, 1)))
+    state.execution.entries["x"] = shortened(state.execution.entries["x"], state.settings.ranks)
+    return with_fleet(10, make_report(state, None), state)
 
 
 def test_a_large_fleets_report_keeps_every_failure_and_some_passes_and_opens_again(large, tmp_path):

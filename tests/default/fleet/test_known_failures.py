@@ -3,30 +3,27 @@
 import pytest
 
 from hva.diagnose.table import finding
-from hva.fleet.draft import FleetDraft
-from hva.gate.plan import make_plan
+from hva.fleet.report import with_fleet, with_parts
 from hva.gate.policy_csv import parse_policy
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot
 from hva.model.result import Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec, KnownBug
-from hva.runner.steps import Runs
-from hva.runner.survey import Survey
+from hva.runner.jobs import Runs
+from hva.runner.report import make_report
+from hva.runner.state import Layout
+from support.states import planned, with_runs
 
 
 def judged(spec, row, reason, allowed=True):
     slot, settings = RankSlot(rank=0, host="n1", worker_index=0), Settings(hosts=("n1",), allow_known_failures=allowed)
-    survey, policy = (
-        Survey({"n1": HostFacts(name="n1", runtime=GpuRuntime(backend="hip"))}, slots=[slot]),
-        parse_policy(f"c,{row}".encode(), "p"),
-    )
-    plan = make_plan([spec], policy, survey.environments(), {}, settings)
-    draft, [step] = FleetDraft(settings, survey=survey, plan=plan), plan.steps
+    layout = Layout(settings, {"n1": HostFacts(name="n1", runtime=GpuRuntime(backend="hip"))}, [slot])
+    state = planned(layout, [spec], parse_policy(f"c,{row}".encode(), "p"))
     result = Result(
         "fail", reason, error=reason.partition(" with ")[2], findings=(finding("hip-vmm-bug", "n1/runtime", "no"),)
     )
-    draft.record(step, draft.with_parts(step, Runs({slot: result}, 1, 1)))
-    report = draft.report(None)
+    state = with_runs(state, with_parts(layout, state.plan.steps[0], Runs({slot: result}, 1, 1)))
+    report = with_fleet(1, make_report(state, None), state)
     return report.verdict, report.fleet.exclude
 
 

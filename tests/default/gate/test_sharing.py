@@ -27,7 +27,7 @@ def spec(*parts, **more):
         (spec("gpu", needs=("gpu.peer",)), {0, 1, 2}, set()),
         (spec("gpu", "nic", scope="host"), {0, 1, 2}, {"mlx5_0", "mlx5_1", "mlx5_2"}),
         (spec(disruptive=True), {0, 1, 2}, set()),
-        (spec("gpu", "nic", ranks=2), set(), set()),
+        (spec("gpu", "nic", group="pair"), set(), set()),
     ],
 )
 def test_a_run_uses_the_devices_that_its_checks_reach(check, gpus, nics):

@@ -13,7 +13,7 @@ from hva.kit.needs import lacks_hardware
 from hva.model.environment import Environment, RdmaDevice
 from hva.model.facts import RankSlot
 from hva.model.settings import Settings
-from hva.runner.policies import SHIPPED, platform_policy
+from hva.runner.policy import SHIPPED, platform_policy
 from support.compatibility import POLICY_IDS
 from support.rocm import POLICIES, RELEASES, failures_of, run_as
 
@@ -75,7 +75,7 @@ def classed(found, check_class):
 
 def test_each_id_has_its_category_and_ranks(specs):
     assert len(POLICY_IDS) == 148
-    assert {spec.id: (spec.category_on("hip"), spec.ranks) for spec in specs if spec.id in POLICY_IDS} == POLICY_IDS
+    assert {spec.id: (spec.category_on("hip"), 1 + (spec.group == "pair")) for spec in specs if spec.id in POLICY_IDS} == POLICY_IDS
 
 
 def test_the_listing_has_every_id(hva):

@@ -6,20 +6,20 @@ from msgspec.structs import replace
 from hva.diagnose.table import causes_by_code, finding
 from hva.drivers.errors import LibraryError
 from hva.drivers.library import Library
-from hva.gate.plan import make_plan
 from hva.gate.policy import Policy, Row
 from hva.hooks import blame, excuses
-from hva.hooks.session import Failure
 from hva.hooks.slurm_node import NodeState, reason_for, why_not_resume
 from hva.kit.outcomes import result_of
+from hva.launch.session import Failure
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot, RuntimeGpu
 from hva.model.messages import DetectGpus, Job, JudgeNeed, RunCheck
 from hva.model.result import Result
 from hva.model.settings import Config, Settings
 from hva.model.spec import CheckSpec, Unmet
-from hva.runner.draft import Draft
-from hva.runner.steps import Runs
-from hva.runner.survey import Survey
+from hva.runner.jobs import Runs
+from hva.runner.report import make_report
+from hva.runner.state import Layout
+from support.states import planned, with_runs
 from support.sysfs import node
 
 FACTS = HostFacts(name="node7", runtime=GpuRuntime(backend="cuda", devices=(RuntimeGpu(name="x", bdf="0000:3b:00.0"),)))
@@ -36,18 +36,17 @@ def failed(reason, **more):
 def answer(result=None, *, task=None, hurried=False, row=None, unmet=None, stopped=None, spared=None, **more):
     """With a `task`, the result is that of a step before the checks."""
     settings = Settings(allow_known_failures=True, config=Config(expect={"gpus": 8}))
-    draft = Draft(settings, survey=Survey({"node7": FACTS}, [SLOT]))
     needs = {("copies", SLOT): unmet} if unmet else {}
-    draft.plan = make_plan([SPEC], row and Policy([row]), draft.survey.environments(), needs, draft.settings)
+    state = planned(Layout(settings, {"node7": FACTS}, [SLOT]), [SPEC], row and Policy([row]), needs)
     if result and not task:
-        draft.record(draft.plan.steps[0], Runs({SLOT: result}, 1, 0))
+        state = with_runs(state, Runs({SLOT: result}, 1, 0))
     job = Job(SLOT, task or RunCheck("copies"), 1)
     # The worker's own result has no diagnosis yet; only a host check states findings itself.
     raw = result and (result if more.get("stated") else replace(result, findings=()))
     failures = [Failure(job, raw, hurried)] if result and result.outcome == "fail" else []
     failures += [Failure(job, each, hurried=False) for each in more.get("others", ())]
     failures += more.get("before", ())
-    return blame.answer_from(draft.report(stopped), draft.plan, more.get("facts", FACTS), failures, spared or {})
+    return blame.answer_from(make_report(state, stopped), state.plan, more.get("facts", FACTS), failures, spared or {})
 
 
 def missing_library():

@@ -19,8 +19,8 @@ import json
 from hva.runner.catalogue import describe_checks
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
-from hva.runner.steps import run_check
-from hva.runner.survey import survey_hosts
+from hva.runner.jobs import run_check
+from hva.runner.place import find_layout
 from hva.model.settings import Settings, SiteFile
 
 SITE = b"""
@@ -42,7 +42,7 @@ settings = Settings(ranks=5, hosts=hosts, site_files=(SiteFile("site.py", SITE),
 with interruptible() as loop:
     [talk] = [spec for spec in describe_checks(loop, settings) if spec.id == "talk"]
     with Session(loop, settings, outlive_hosts=True) as session:
-        slots = survey_hosts(session).slots
+        slots = find_layout(session).slots
         rounds = [run_check(session, talk, slots).values() for _ in range(2)]
 print(json.dumps([session.lost, *([(each.rank, each.outcome, each.reason) for each in one] for one in rounds)]))
 '''

@@ -174,7 +174,7 @@ def test_the_template_ends_its_own_workers_so_none_is_orphaned_if_the_supervisor
 def test_an_interrupt_while_python_still_imports_leaves_no_earlier_pass(hva, earlier_pass, number):
     script = f"""
         import signal, sys, hva.cli
-        moment = ("import", "hva.runner.suite")
+        moment = ("import", "hva.runner.run")
         sys.addaudithook(lambda event, args: (event, *args[:1]) == moment and signal.raise_signal({number:d}))
         sys.exit(hva.cli.main())
     """

@@ -1,7 +1,7 @@
 from hva.model.facts import Placement, RankSlot
 from hva.model.report import Exercised
 from hva.model.result import Result
-from hva.runner.exercised import DeviceTally
+from hva.runner.execute import DeviceTally
 
 
 def counted(*calls):

@@ -18,7 +18,6 @@ from hva.model.report import Entry
 from hva.model.result import Finding, Result, Severity
 from hva.runner.diagnosis import Diagnosis
 from hva.runner.loss import loss_findings
-from hva.runner.survey import Survey
 
 T = TypeVar("T")
 Pair = tuple[RankSlot, RankSlot]
@@ -26,10 +25,12 @@ Pair = tuple[RankSlot, RankSlot]
 _SUSPECT_IN_A_SWEEP = 0.0001
 
 
-class Watch:
-    """Takes the first reading of the counters when it is made. The survey has that of the log."""
+class CounterMonitor:
+    """Takes the first reading of the counters when it is made. `logs` are discovery's readings of the log."""
 
-    def __init__(self, session: Session, survey: Survey, diagnosis: Diagnosis, steps: Sequence[Step]) -> None:
+    def __init__(
+        self, session: Session, logs: Mapping[str, LogReading | Result], diagnosis: Diagnosis, steps: Sequence[Step]
+    ) -> None:
         self._session, self._diagnosis = session, diagnosis
         self._crossing = [step for step in steps if step.slots and "path" in uses_of(step.spec)]
         self._asked: dict[str, ReadCounters] = {}
@@ -42,7 +43,7 @@ class Watch:
             self._asked[host] = ReadCounters(tuple(ordinals), tuple(ports))
         slots = {slot.host: slot for step in steps for slot in step.slots}
         self._names = {host: diagnosis.end_of(slot).host for host, slot in slots.items()}
-        logs = {host: log for host, log in survey.logs.items() if host in slots}
+        logs = {host: log for host, log in logs.items() if host in slots}
         self._unread_logs = {host: log for host, log in logs.items() if isinstance(log, Result)}
         read = {host: log for host, log in logs.items() if isinstance(log, LogReading)}
         self._log_ends = {host: log.end for host, log in read.items() if log.end is not None}

@@ -1,4 +1,4 @@
-"""Seats a fleet's ranks, and makes ports of their NICs."""
+"""Places a fleet's ranks, and makes ports of their NICs."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -9,60 +9,75 @@ from hva.diagnose.table import finding
 from hva.fleet.evidence import Port
 from hva.fleet.rails import lacking_gpus, lacking_ports, match_rails
 from hva.gate.plan import Step
+from hva.model.environment import Environment
 from hva.model.errors import UsageError
 from hva.model.facts import HostFacts, Placement, RankSlot
+from hva.model.hosts import fold_hosts
+from hva.model.result import Finding
 from hva.model.settings import Settings
 from hva.placement.fabric import NicPort
 from hva.placement.ports import port_findings
 from hva.placement.rails import fabric_of
 from hva.placement.ranks import place, place_on_each_port, placement_findings
-from hva.runner.survey import Survey
+from hva.runner.policy import platform_keys
+from hva.runner.state import Layout, Remarks
 
 
-def place_fleet(survey: Survey, settings: Settings) -> None:
-    """A host that lacks what the flags name is a finding, and leaves the survey. Raises UsageError if all do."""
+def place_fleet(hosts: Mapping[str, HostFacts], settings: Settings) -> tuple[Layout, Remarks]:
+    """Places the ranks. A host that lacks what the flags name is a finding. Raises UsageError if all hosts do."""
+    slots, findings = list[RankSlot](), list[Finding]()
     refusals, rank = {}, 0
     for index, host in enumerate(settings.hosts):
-        if (facts := survey.facts.get(host)) is None:
+        if (facts := hosts.get(host)) is None:
             continue
         count = min(settings.ranks_per_host, settings.ranks - index * settings.ranks_per_host)
         try:
             if settings.rank_per_nic:
                 own = place_on_each_port(facts, settings)
-                survey.findings += port_findings(facts, settings.config, fabric_of(facts, settings.config))
+                findings += port_findings(facts, settings.config, fabric_of(facts, settings.config))
             else:
                 own = [place(facts, settings, local_rank) for local_rank in range(count)]
-                survey.findings += placement_findings(facts, settings, own)
+                findings += placement_findings(facts, settings, own)
             others = enumerate(_other_gpus(facts, settings, own), len(own))
         except UsageError as refusal:
             refusals[host] = refusal
             continue
-        survey.slots += [
+        slots += [
             RankSlot(rank=rank + worker_index, host=host, worker_index=worker_index, placement=each)
             for worker_index, each in enumerate(own)
         ]
-        survey.slots += [
+        slots += [
             RankSlot(rank=rank, host=host, worker_index=worker_index, placement=each, extra_gpu=True)
             for worker_index, each in others
         ]
         rank += len(own)
-    if not survey.slots:
+    if not slots:
         raise next(iter(refusals.values()))
-    for host, error in refusals.items():
-        survey.findings.append(finding("host-unlike-the-flags", survey.facts.pop(host).name, str(error)))
-    _add_what_hosts_lack(survey, settings)
-
-
-def _add_what_hosts_lack(survey: Survey, settings: Settings) -> None:
-    own = (slot for slot in survey.slots if not slot.extra_gpu)
-    used = {(slot.host, str(rail)) for slot in own if (rail := rail_at(survey.facts[slot.host], slot))}
-    lacking = [
-        *lacking_ports(survey.facts, settings.config, used),
-        *lacking_gpus(survey.facts, math.inf if settings.rank_per_nic else settings.ranks_per_host),
-    ]
+    findings += [finding("host-unlike-the-flags", hosts[host].name, str(error)) for host, error in refusals.items()]
+    needed = math.inf if settings.rank_per_nic else settings.ranks_per_host
+    if settings.rank_per_nic:
+        per_host = 1 + max(slot.worker_index for slot in slots if not slot.extra_gpu)
+        settings = replace(settings, ranks=rank, ranks_per_host=per_host)
+    layout = Layout(settings, {host: facts for host, facts in hosts.items() if host not in refusals}, slots)
+    lacking = [*lacking_ports(layout.facts, settings.config, _used_ports(layout)), *lacking_gpus(layout.facts, needed)]
     said = {(each.part, each.cause) for each in lacking}
-    others = (each for each in survey.findings if each.severity == "error" or (each.part, each.cause) not in said)
-    survey.findings = [*others, *lacking]
+    findings = [each for each in findings if each.severity == "error" or (each.part, each.cause) not in said]
+    untested = {"it lacks a device that the flags name": fold_hosts(refusals)} if refusals else {}
+    return layout, Remarks(findings + lacking, untested=untested)
+
+
+def _used_ports(layout: Layout) -> set[tuple[str, str]]:
+    own = (slot for slot in layout.slots if not slot.extra_gpu)
+    return {(slot.host, str(rail)) for slot in own if (rail := rail_at(layout.facts[slot.host], slot))}
+
+
+def usual_platform(layout: Layout) -> Environment:
+    """Returns the environment of most hosts: the first may be the one that has lost its devices."""
+    alike: dict[tuple[str, ...], list[Environment]] = {}
+    for slot, environment in layout.environments.items():
+        if slot.worker_index == 0:
+            alike.setdefault(tuple(platform_keys(environment)), []).append(environment)
+    return max(alike.values(), key=len)[0]
 
 
 def _other_gpus(facts: HostFacts, settings: Settings, own: Sequence[Placement]) -> list[Placement]:
@@ -73,7 +88,7 @@ def _other_gpus(facts: HostFacts, settings: Settings, own: Sequence[Placement]) 
 
 def once_a_device(step: Step) -> Step:
     """Ranks may share a GPU. Two copies of a check on it would disturb each other, and prove no more than one."""
-    if not step.spec.parts:
+    if not step.spec.parts or step.spec.group not in ("rank", "scheduled"):
         return step
     first: dict[object, RankSlot] = {}
     for slot in step.decisions:
@@ -93,13 +108,13 @@ def gpu_at(facts: HostFacts, slot: RankSlot) -> str:
 
 
 def ports_of(
-    survey: Survey, slots: Sequence[RankSlot], with_gpus: Collection[RankSlot], groups: Mapping[str, str]
+    layout: Layout, slots: Sequence[RankSlot], with_gpus: Collection[RankSlot], groups: Mapping[str, str]
 ) -> dict[Port, RankSlot]:
     """Where there is no other host, all ports of a link layer are one rail."""
-    rails, alone = match_rails(survey.facts, survey.config), len({slot.host for slot in slots}) == 1
+    rails, alone = match_rails(layout.facts, layout.config), len({slot.host for slot in slots}) == 1
     ports: dict[tuple[str, str], tuple[Port, RankSlot]] = {}
     for slot in slots:
-        facts = survey.facts[slot.host]
+        facts = layout.facts[slot.host]
         if own := rail_at(facts, slot):
             rail = own.port.link_layer or "unknown" if alone else rails[slot.host].get(str(own), str(own))
             gpu = gpu_at(facts, slot) if slot in with_gpus else ""

@@ -1,24 +1,52 @@
-"""Finds the policy of a run."""
+"""The third stage: finds the policy of a run, by its flags or else by its hardware."""
 
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from hva.files.storage import read_input
 from hva.gate.policy import Policy
 from hva.gate.policy_csv import parse_policy
+from hva.gate.requests import missing_checks
 from hva.gate.selection import asks_for_synthetic
+from hva.launch.session import Session
 from hva.model.environment import Environment
 from hva.model.errors import UsageError, near_misses
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
+from hva.runner.discover import look_up_symbols
+from hva.runner.state import Layout, Remarks, RunState
 
 SHIPPED = Path(__file__).parent.parent / "policy"
 
 
+class PolicyChoice(NamedTuple):
+    # None in a discovery run.
+    policy: Policy | None
+    # Its facts have the symbols that the policy asks about.
+    layout: Layout
+    remarks: Remarks
+
+
+def choose_policy(session: Session, state: RunState, platform: Environment) -> PolicyChoice:
+    """Settles the policy, and names its rows that no check answers. Raises UsageError."""
+    settings = state.settings
+    policy = state.policy or platform_policy(platform, settings)
+    if policy is None:
+        files = " or ".join(f"{key}.csv" for key in platform_keys(platform)) or "this platform"
+        warning = f"no policy for {files}: in discovery mode every check that applies must pass"
+        return PolicyChoice(None, state.layout, Remarks(warnings=() if settings.no_policy else [warning]))
+    facts, failures = look_up_symbols(session, state.layout.facts, policy.symbols)
+    layout = state.layout if facts == state.layout.facts else replace(state.layout, facts=facts)
+    missing, gaps = missing_checks(policy, state.catalogue, list(layout.environments.values()), settings)
+    return PolicyChoice(policy, layout, Remarks(failures + missing, gaps=gaps))
+
+
 def chosen_policy(settings: Settings, selected: Sequence[CheckSpec]) -> Policy | None:
-    """The policy that the flags choose; None if it is for the hardware to choose. Raises UsageError."""
+    """Returns the policy that the flags choose; None if it is for the hardware to choose. Raises UsageError."""
     if settings.policy is not None:
         return _load(settings.policy)
     if settings.vendor is not None:

@@ -1,0 +1,118 @@
+"""Puts a fleet on the path of a run: each host's own checks, and then the sweep."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hva.fleet.conclusion import SweepResult
+from hva.fleet.meetings import Meetings
+from hva.fleet.place import once_a_device, place_fleet, ports_of, rail_at, usual_platform
+from hva.fleet.report import shortened, with_fleet, with_parts
+from hva.fleet.sweep import MOST_ROUNDS, Sweep
+from hva.gate.plan import Step
+from hva.gate.selection import select
+from hva.model.errors import UsageError
+from hva.model.fleet import GPU_MEMORY_CHECK, HOST_MEMORY_CHECK, PAIR_CHECKS
+from hva.model.report import Entry
+from hva.model.settings import Settings
+from hva.model.spec import CheckSpec
+from hva.runner.execute import Conclusion, Executor
+from hva.runner.run import Options
+from hva.runner.state import Remarks
+
+# Beyond this many failures, a finding names the part and no cause.
+_DIAGNOSES = 64
+
+
+class SweepFlags(NamedTuple):
+    # Each host's leaf switch, or nothing.
+    groups: Mapping[str, str]
+    all_pairs: bool = False
+    cross_rail: bool = False
+
+
+def fleet_options(settings: Settings, flags: SweepFlags) -> Options:
+    rounds = 2 * MOST_ROUNDS + settings.ranks * flags.all_pairs
+    times = {"pair": 0, "scheduled": rounds // 4}
+    return Options(
+        select=_select,
+        place=place_fleet,
+        platform=usual_platform,
+        required=lambda specs, policy: [name for name in PAIR_CHECKS if not policy.rows_for(name)],
+        pairing=False,
+        narrow=once_a_device,
+        schedule=partial(FleetSchedule, flags),
+        workload=lambda specs: [spec for spec in specs for _ in range(times.get(spec.group, 1))],
+        most_diagnoses=_DIAGNOSES,
+        outlive_hosts=True,
+        amend=partial(with_fleet, len(settings.hosts_with_ranks)),
+    )
+
+
+def _select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec]:
+    """Plans the pair checks for each rank, since the sweep chooses the partners. They come last."""
+    swept = {spec.id: replace(spec, group="scheduled", level="quick") for spec in catalogue if spec.id in PAIR_CHECKS}
+    selected = select([swept.get(spec.id, spec) for spec in catalogue], settings)
+    pairs = {spec.id for spec in selected if spec.id in swept}
+    own = [spec for spec in selected if spec.id not in swept]
+    if not pairs and all(spec.group == "pair" for spec in own):
+        raise UsageError("the filters match only two-rank checks, and a sweep runs none but its own; use hva -n 2")
+    return own + [swept[name] for name in PAIR_CHECKS if pairs and name in (*pairs, HOST_MEMORY_CHECK)]
+
+
+class FleetSchedule:
+    """Runs the sweep when the first of its checks is due. Other steps run as planned."""
+
+    def __init__(self, flags: SweepFlags, executor: Executor) -> None:
+        self._flags, self._executor, self._layout = flags, executor, executor.state.layout
+        self._steps = {step.spec.id: step for step in executor.state.plan.steps if step.spec.id in PAIR_CHECKS}
+        self._result: SweepResult | None = None
+        self._finished = False
+
+    def entries_of(self, step: Step) -> Iterator[Entry]:
+        executor = self._executor
+        if step.spec.id in PAIR_CHECKS:
+            result = self._result or self._sweep()
+            entries = iter([executor.entry(*result.runs_of(executor.without_lost_hosts(step)))])
+        else:
+            all_runs = executor.diagnosis.runs_of(step)
+            entries = (
+                executor.entry(executor.without_lost_hosts(step), with_parts(self._layout, step, runs))
+                for runs in all_runs
+            )
+        return (shortened(entry, self._layout.settings.ranks) for entry in entries)
+
+    def conclude(self) -> Conclusion:
+        if HOST_MEMORY_CHECK not in self._steps:
+            return Conclusion(Remarks(untested={f"the filters leave {HOST_MEMORY_CHECK} out": "the fabric"}))
+        if self._result is None:
+            return Conclusion()
+        if not self._finished:
+            return self._result.cut_short()
+        return self._result.sum_up(self._executor.session.lost, cross_rail=self._flags.cross_rail)
+
+    def _sweep(self) -> SweepResult:
+        executor, layout, flags, settings = self._executor, self._layout, self._flags, self._layout.settings
+        steps = {name: executor.without_lost_hosts(step) for name, step in self._steps.items()}
+        with_gpus = set(steps[GPU_MEMORY_CHECK].slots if GPU_MEMORY_CHECK in steps else ())
+        in_sweep = steps[HOST_MEMORY_CHECK].slots if HOST_MEMORY_CHECK in steps else []
+        slots = ports_of(layout, in_sweep, with_gpus, flags.groups)
+        share = settings.config.sibling_share
+        sweep = Sweep(list(slots), seed=settings.seed, all_pairs=flags.all_pairs, sibling_share=share)
+        specs = {name: replace(step.spec, group="pair") for name, step in steps.items()}
+        meetings = Meetings(executor.session, layout, specs, slots, sweep, executor.tally)
+        families: dict[str | None, set[str]] = {}
+        for port, slot in slots.items() if flags.cross_rail else ():
+            rail = rail_at(layout.facts[slot.host], slot)
+            families.setdefault(rail and rail.port.link_layer, set()).add(port.rail)
+        try:
+            for pairs in chain(sweep.rounds(), sweep.cross_rail_rounds(list(families.values()))):
+                executor.announce(f"round {sweep.round_count} of the sweep")
+                meetings.hold(pairs)
+            self._finished = True
+        finally:
+            self._result = SweepResult(layout, sweep, meetings, slots)
+        return self._result

@@ -1,0 +1,196 @@
+"""Builds every job that the launcher sends: questions for workers, and runs of checks on their groups."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from hva.gate.judge import reduce_outcomes
+from hva.gate.plan import groups_of
+from hva.gate.selection import time_limit
+from hva.gate.sharing import busy_slots
+from hva.launch.session import Session
+from hva.measure.blame import to_measure_again, with_second_opinion
+from hva.measure.repeats import pooled
+from hva.model.facts import Group, RankSlot
+from hva.model.injection import Injection
+from hva.model.messages import Job, RunCheck, Task, WorkerUse
+from hva.model.result import Result
+from hva.model.spec import CheckSpec
+
+
+def ask_hosts(
+    session: Session,
+    task: Task,
+    kind: Any,
+    *,
+    fresh: bool = False,
+    only: Sequence[str] | None = None,
+    limit_s: float = math.inf,
+) -> dict[str, Any]:
+    """Returns the answer of each host that isn't lost, or the Result of its failure to give one."""
+    # Slot 0 is the first local rank's, which so inherits a worker that has already loaded the driver.
+    slots = [RankSlot(rank=0, host=host, worker_index=0) for host in (session.hosts if only is None else only)]
+    answers = zip(slots, ask_slots(session, slots, task, kind, fresh=fresh, limit_s=limit_s), strict=True)
+    return {slot.host: answer for slot, answer in answers if slot.host not in session.lost}
+
+
+def ask_slots(
+    session: Session,
+    slots: Sequence[RankSlot],
+    task: Task,
+    kind: Any,
+    *,
+    fresh: bool = False,
+    limit_s: float = math.inf,
+) -> list[Any]:
+    """Returns each slot's answer, or the Result of its failure to give one."""
+    limit = min(limit_s, session.settings.config.probe_timeout_s)
+    jobs = [Job(slot, task, limit, "new" if fresh else "reuse") for slot in slots]
+    return [
+        msgpack.decode(done.answer, type=kind) if done.result.outcome == "pass" else done.result
+        for done in session.run(jobs)
+    ]
+
+
+def check_jobs(
+    session: Session,
+    spec: CheckSpec,
+    groups: Sequence[Group],
+    *,
+    use: WorkerUse | None = None,
+    limit_s: float | None = None,
+    tasks: Sequence[RunCheck] = (),
+) -> list[list[Job]]:
+    """Returns each group's jobs, for `Session.run_groups`. A proof gives the rest: `tasks` has one for each member."""
+    isolate = session.settings.isolate
+    usual: WorkerUse = "new" if isolate == "all" else "reuse_after_failure" if isolate == "none" else "reuse"
+    worker: WorkerUse = "new" if spec.fresh_process else use or usual
+    limit_s = limit_s or time_limit(spec, session.settings, session.gpus)
+    shares_gpus = "gpu" in spec.parts and (worker == "new" or spec.scope == "host")
+    plain, jobs = RunCheck(spec.id), []
+    for group in groups:
+        busy = busy_slots(spec, group) if any(slot.busy_gpus for slot in group) else {}
+        own = [
+            replace(task, busy=busy[slot]) if slot in busy else task
+            for slot, task in zip(group, tasks or [plain] * len(group), strict=True)
+        ]
+        jobs.append([Job(*each, limit_s, worker, shares_gpus=shares_gpus) for each in zip(group, own, strict=True)])
+    return jobs
+
+
+def run_check(session: Session, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Result]:
+    """Runs a check once. Ranks that measure alone take turns on each host, whose devices share links and memory."""
+    if not (session.settings.measuring and spec.measures and spec.group == "rank"):
+        return _run(session, spec, slots)
+    results: dict[RankSlot, Result] = {}
+    for worker_index in sorted({slot.worker_index for slot in slots}):
+        results |= _run(session, spec, [slot for slot in slots if slot.worker_index == worker_index])
+    return {slot: results[slot] for slot in slots}
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A check's runs so far: each slot's worst result, and how many runs failed on any slot."""
+
+    worst: dict[RankSlot, Result]
+    count: int
+    failed: int
+
+
+def runs_of(session: Session, spec: CheckSpec, slots: Sequence[RankSlot]) -> Iterator[Runs]:
+    """Runs a check as often as the settings say. It yields after each run, so an interrupt loses none."""
+    settings = session.settings
+    worst: dict[RankSlot, Result] = {}
+    failed = 0
+    for count in range(1, settings.repeat + 1 if slots else 2):
+        results = run_check(session, spec, slots)
+        failed += any(result.outcome == "fail" for result in results.values())
+        worst = {slot: _worse(worst[slot], result) if worst else result for slot, result in results.items()}
+        yield Runs(worst, count, failed)
+        if spec.disruptive and any(result.synth == "timeout" for result in results.values()):
+            return
+    if failed and settings.repeat == 1 and settings.isolate != "none" and settings.config.rerun_failed:
+        yield Runs(_with_second_run(session, spec, worst), 1, failed)
+    elif not failed and spec.level != "burn" and (short := to_measure_again(list(worst.values()), settings.config)):
+        worst = _measured_again(session, spec, worst, short)
+        yield Runs(worst, count, any(result.outcome == "fail" for result in worst.values()))
+
+
+def _worse(earlier: Result, later: Result) -> Result:
+    """Returns the worse result, with both runs' findings and samples."""
+    kept = earlier if reduce_outcomes([earlier.outcome, later.outcome]) == earlier.outcome else later
+    findings = tuple(dict.fromkeys((*earlier.findings, *later.findings)))
+    return replace(kept, findings=findings, metrics=pooled(kept, later if kept is earlier else earlier))
+
+
+def _with_second_run(session: Session, spec: CheckSpec, results: dict[RankSlot, Result]) -> dict[RankSlot, Result]:
+    """Runs a failed check again, in the new worker that took the failed one's place.
+
+    That tells a broken primitive from an intermittent one, or from an earlier check's damage. A burn is too long.
+    """
+    failed = [slot for slot, result in results.items() if result.outcome == "fail"]
+    again = {} if spec.level == "burn" else run_check(session, spec, _with_partners(spec, results, failed))
+    return {slot: replace(result, rerun=again.get(slot)) for slot, result in results.items()}
+
+
+def _measured_again(
+    session: Session, spec: CheckSpec, results: dict[RankSlot, Result], short: dict[int, set[str]]
+) -> dict[RankSlot, Result]:
+    """Measures again the figures in `short`, which holds them by their slot's position. A failure counts as usual."""
+    labels = {slot: short.get(position, set()) for position, slot in enumerate(results)}
+    again = run_check(session, spec, _with_partners(spec, results, [slot for slot in results if labels[slot]]))
+    return results | {
+        slot: second if second.outcome == "fail" else with_second_opinion(results[slot], second, labels[slot])
+        for slot, second in again.items()
+    }
+
+
+def _with_partners(spec: CheckSpec, results: dict[RankSlot, Result], slots: Sequence[RankSlot]) -> list[RankSlot]:
+    wanted = set(slots)
+    return [slot for group in groups_of(spec, list(results)) if not wanted.isdisjoint(group) for slot in group]
+
+
+def run_with_fault(
+    session: Session, spec: CheckSpec, slots: Sequence[RankSlot], fault: int, limit_s: float, *, keep_worker: bool
+) -> dict[RankSlot, Result]:
+    """Runs a check under one of its declared faults.
+
+    A fault may leave damage that the next one would be credited with, so a worker that is kept must first show, by a
+    clean run, that it has none. That is worth it where a run costs less than a new context.
+    """
+    task = RunCheck(spec.id, Injection(declared=fault))
+    if spec.fresh_process or not keep_worker:
+        return _run(session, spec, slots, "discard_after", limit_s, task)
+    results = _run(session, spec, slots, "reuse_after_failure", limit_s, task)
+    _run(session, spec, slots, "reuse")
+    return results
+
+
+def _run(
+    session: Session,
+    spec: CheckSpec,
+    slots: Sequence[RankSlot],
+    use: WorkerUse | None = None,
+    limit_s: float | None = None,
+    task: RunCheck | None = None,
+) -> dict[RankSlot, Result]:
+    """Runs a check on all its groups at once. One that is disruptive keeps off a busy GPU."""
+    groups = groups_of(spec, slots)
+    busy = {slot: why for group in groups if spec.disruptive for slot, why in busy_slots(spec, group).items()}
+    results = {slot: Result("na", why, slot.rank) for slot, why in busy.items()}
+    groups = [group for group in groups if group[0] not in busy]
+    jobs = check_jobs(session, spec, groups, use=use, limit_s=limit_s)
+    if task:
+        jobs = [[replace(job, task=task) for job in group] for group in jobs]
+    for group, done in zip(groups, session.run_groups(jobs), strict=True):
+        results.update(zip(group, (each.result for each in done), strict=True))
+    return {slot: replace(results[slot], device=device_name(spec, slot)) for slot in slots}
+
+
+def device_name(spec: CheckSpec, slot: RankSlot) -> str:
+    names = {"gpu": f"GPU {slot.placement.gpu}", "nic": slot.placement.hca}
+    return "" if spec.scope == "host" else " + ".join(name for part in spec.parts if (name := names[part]))
