@@ -10,9 +10,6 @@ from hva.gate.selection import time_limit
 from hva.launch.session import Session
 from hva.model.facts import RankSlot
 from hva.model.injection import FaultKind, Injection, Site, Trace
-from hva.model.messages import Job, RunCheck, WorkerUse
-from hva.model.result import Result
-from hva.model.spec import CheckSpec
 from hva.model.messages import RunCheck, WorkerUse
 from hva.model.result import Result
 from hva.model.spec import CheckSpec

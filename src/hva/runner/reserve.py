@@ -25,9 +25,9 @@ from hva.launch.session import Session
 from hva.model.errors import DeviceInUseError
 from hva.model.facts import RankSlot
 from hva.model.messages import Claim, Job, JudgeNeed, ReadOccupancy
+from hva.model.occupancy import Devices, Grant, Occupancy
 from hva.model.result import Result
 from hva.model.settings import Config
-from hva.model.occupancy import Devices, Grant, Occupancy
 from hva.model.spec import CheckSpec, Unmet
 from hva.runner.jobs import ask_slots
 from hva.runner.state import Layout, Remarks

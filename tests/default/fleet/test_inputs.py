@@ -69,7 +69,7 @@ def test_groups_are_slurms_lowest_blocks_or_switches(tmp_path, text):
 )
 def test_bad_input_is_refused_before_anything_starts(tmp_path, monkeypatch, flags, text, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "run_fleet", None)
+    monkeypatch.setattr(command, "run", None)
     (tmp_path / "groups").write_text(text)
     with pytest.raises(UsageError, match=re.escape(message)):
         command.main(["-hosts", "a,b", "--groups", "groups", *flags])

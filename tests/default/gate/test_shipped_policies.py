@@ -75,7 +75,9 @@ def classed(found, check_class):
 
 def test_each_id_has_its_category_and_ranks(specs):
     assert len(POLICY_IDS) == 148
-    assert {spec.id: (spec.category_on("hip"), 1 + (spec.group == "pair")) for spec in specs if spec.id in POLICY_IDS} == POLICY_IDS
+    assert {
+        spec.id: (spec.category_on("hip"), 1 + (spec.group == "pair")) for spec in specs if spec.id in POLICY_IDS
+    } == POLICY_IDS
 
 
 def test_the_listing_has_every_id(hva):
