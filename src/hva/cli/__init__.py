@@ -82,6 +82,6 @@ def _own_limit(error: Exception) -> str | None:
 
 
 def _restart_with_assertions(argv: list[str]) -> None:
-    """Under `python -O` an `assert` does nothing, and a check made of them would pass on any machine."""
+    """Restarts Python without `-O`, which turns `assert` off: a check made of asserts would pass on any machine."""
     os.environ.pop("PYTHONOPTIMIZE", None)
     os.execv(sys.executable, [sys.executable, "-m", "hva", *argv])

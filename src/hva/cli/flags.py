@@ -113,7 +113,7 @@ def add_sysroot_flag(add: Callable[..., object]) -> None:
 
 
 def config_from(arguments: argparse.Namespace, more: Sequence[str] = ()) -> Config:
-    """From the fabric and config flags. Raises UsageError."""
+    """Builds the tunables from the fabric and config flags. Raises UsageError."""
     lists = {"nics": arguments.nics, "ignore_nics": arguments.ignore_nics}
     assignments = [*arguments.set, *(f"{key}={names}" for key, names in lists.items() if names is not None)]
     return load_config(arguments.config, [*assignments, *more])
@@ -122,7 +122,7 @@ def config_from(arguments: argparse.Namespace, more: Sequence[str] = ()) -> Conf
 def local_settings(
     arguments: argparse.Namespace, command: Sequence[str], seed: int | None = None, **more: Any
 ) -> Settings:
-    """From the flags that a hook has too. Reads the files that they name. Raises UsageError."""
+    """Builds settings from the flags that a hook has too, and reads the files that they name. Raises UsageError."""
     config = config_from(arguments, arguments.expect)
     names = (assignment.partition("=")[0].strip() for assignment in arguments.set)
     bounds = tuple(name for name in names if name.startswith(("floors.", "ceilings.")))
@@ -142,7 +142,7 @@ def local_settings(
 
 
 def settings_from(arguments: argparse.Namespace, command: Sequence[str], **more: Any) -> Settings:
-    """From the flags of `add_shared_flags`. Raises UsageError."""
+    """Builds settings from the flags of `add_shared_flags`. Raises UsageError."""
     layout = layout_from(arguments)
     per_host = layout["ranks_per_host"]
     index = whole_number(0, 65535)
@@ -165,7 +165,7 @@ def site_files(paths: Sequence[str]) -> tuple[SiteFile, ...]:
 
 
 def _size(text: str) -> int:
-    """Rounded down to whole pages, so that a scaled size keeps the alignment of the one that it replaces."""
+    """Parses a size and rounds it down to pages, so that a scaled size keeps the alignment of the original."""
     try:
         size = parse_size(text)
     except ValueError as error:
@@ -176,7 +176,7 @@ def _size(text: str) -> int:
 
 
 def _expectations(text: str) -> list[str]:
-    """As assignments to the setting `expect`."""
+    """Turns the list into assignments to the setting `expect`."""
     assignments = []
     for item in text.split(","):
         key, _, value = (word.strip() for word in item.partition("="))
@@ -253,7 +253,7 @@ def hosts_from(arguments: argparse.Namespace) -> tuple[str, ...]:
 
 
 def layout_from(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The fields of Settings that these flags give. Raises UsageError."""
+    """Returns the fields of Settings that these flags give. Raises UsageError."""
     launcher, hosts = _launcher_from(arguments), hosts_from(arguments)
     if len(hosts) > 1 and arguments.np is None:
         raise UsageError(f"several hosts need -n: for one rank on each, -n {len(hosts)}")

@@ -45,7 +45,7 @@ _OF_A_RUN = ("filter", "filter-category", "checks", "policy", "backend", "nics",
 
 
 def main(argv: Sequence[str]) -> int:
-    """Nothing may escape: Python's own exit code for an exception is the one that blames the machine."""
+    """Runs the hook, and catches every exception: Python's own exit code for one would blame the machine."""
     caller = caller_of(next((word for word in argv if word in CALLERS), ""), os.environ)
     try:
         return _respond(_parser().parse(argv), caller)
@@ -111,7 +111,7 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 
 
 def _as_a_run(arguments: argparse.Namespace) -> list[str]:
-    """The report's commands to repeat a failure are made from this."""
+    """Returns the equivalent `hva` command line, from which the report builds its commands to repeat a failure."""
     words = ["hva", "--level", "quick", *["--allow-cpu"] * arguments.allow_cpu]
     for flag in _OF_A_RUN:
         given = getattr(arguments, flag.replace("-", "_"))
@@ -136,6 +136,6 @@ def _save(arguments: argparse.Namespace, report: Report, final: bool) -> list[st
 
 
 def _say(line: str) -> None:
-    """The exit code is the answer, even where nobody can read the line."""
+    """Prints the line. A failure to print is ignored, because the exit code is the answer."""
     with suppress(OutputError):
         streams.emit(line)

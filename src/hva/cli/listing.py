@@ -61,7 +61,7 @@ def _policy(loop: Loop, settings: Settings, specs: list[CheckSpec]) -> Policy | 
 
 
 def _classes(spec: CheckSpec, policy: Policy | None) -> set[CheckClass]:
-    """Those that it can have, whatever `when` says."""
+    """Returns the classes that the policy can give the check, whatever `when` says."""
     return {row.check_class for row in policy.rows_for(spec.id)} if policy else {"must_pass"}
 
 

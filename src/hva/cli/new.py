@@ -73,7 +73,7 @@ def _item(path: str, name: str) -> Proposal:
 
 
 def _with_row(path: str, check_id: str, when: str) -> bytes:
-    """The policy's text with the row at its end, unless it has one for the check already."""
+    """Returns the policy's text with the row at its end, unless it has one for the check already."""
     earlier = read_input(path, "policy") if os.path.lexists(path) else b""
     if parse_policy(earlier, path).names(check_id):
         return earlier

@@ -73,7 +73,7 @@ class Outputs:
         return code
 
     def _write_perf_csv(self, report: Report) -> None:
-        """Unlike the other outputs, it never changes the exit code."""
+        """Writes the metrics. Unlike with the other outputs, a failure doesn't change the exit code."""
         try:
             if self._perf_csv is not None:
                 write_atomically(self._perf_csv, perf_csv(report), "metrics")

@@ -12,7 +12,7 @@ SCREEN_LINES, SCREEN_COLUMNS = 44, 120
 
 
 class HelpWanted(Exception):
-    """Ends a command that was given --help. It carries the parser, which completion asks for in the same way."""
+    """The exception that --help raises. It carries the parser, which completion gets in the same way."""
 
     def __init__(self, parser: "Parser", text: str) -> None:
         super().__init__(text)
@@ -20,7 +20,7 @@ class HelpWanted(Exception):
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line, and takes no abbreviations: a later flag would change what one means."""
+    """A parser with one-line errors. It takes no abbreviations, since a later flag would change what one means."""
 
     def __init__(self, prog: str, description: str, **more: Any) -> None:
         super().__init__(
@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
         raise HelpWanted(self, whole if whole.count("\n") < SCREEN_LINES else self._brief_help())
 
     def _brief_help(self) -> str:
-        """The examples, and each group's flags without their explanations."""
+        """Returns the examples, and each group's flags without their explanations."""
         groups = []
         for group in self._action_groups:
             flags = [_spelling(action) for action in group._group_actions if action.help != argparse.SUPPRESS]
@@ -52,7 +52,7 @@ class Parser(argparse.ArgumentParser):
         return self.format_usage() + "\n" + "\n\n".join(filter(None, parts))
 
     def parse(self, argv: Sequence[str], commands: Sequence[str] = ()) -> argparse.Namespace:
-        """`commands` are the words that may come first instead."""
+        """Parses `argv`. `commands` are the words that may come first instead."""
         if "--help-all" in argv:
             raise HelpWanted(self, self.format_help().rstrip())
         arguments, unknown = self.parse_known_args(argv)
@@ -66,7 +66,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class Once(argparse.Action):
-    """For a filter or a list. If the last won, as is usual, a run would pass without what the first asked for."""
+    """An action that refuses a second value. If the last won, a run would pass without what the first asked for."""
 
     def __call__(self, parser: object, namespace: argparse.Namespace, value: object, flag: str | None = None) -> None:
         if getattr(namespace, self.dest) not in (self.default, value):

@@ -55,7 +55,7 @@ def _dial(arguments: argparse.Namespace) -> tuple[int, int]:
 
 
 def _address(text: str) -> tuple[str, int]:
-    """In a job step, no host means the one that srun runs on."""
+    """Parses HOST:PORT. In a job step, an empty host means the one that srun runs on."""
     host, colon, port = text.rpartition(":")
     host = host.strip("[]") or os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
     if not colon or not host:

@@ -22,7 +22,7 @@ class Library:
 
     @cached_property
     def handle(self) -> ctypes.CDLL:
-        """The loaded library. Raises LibraryError."""
+        """Loads the library, once. Raises LibraryError."""
         chosen = os.environ.get(self.override)
         names = [chosen] if chosen else self.names
         errors = []
@@ -38,7 +38,7 @@ class Library:
         raise LibraryError(f"cannot load {name} ({cause}); set LD_LIBRARY_PATH or {self.override}")
 
     def address_of(self, symbol: str) -> int | None:
-        """Where the symbol is, or None if the library lacks it. Raises LibraryError."""
+        """Returns the symbol's address, or None if the library lacks it. Raises LibraryError."""
         try:
             return ctypes.cast(self.handle[symbol], ctypes.c_void_p).value
         except AttributeError:
@@ -47,7 +47,7 @@ class Library:
 
 @contextmanager
 def variable_set(name: str, value: str) -> Iterator[None]:
-    """For a library that reads an environment variable during a call."""
+    """Sets an environment variable inside the block, for a library that reads it during a call."""
     earlier = os.environ.get(name)
     os.environ[name] = value
     try:
@@ -58,7 +58,7 @@ def variable_set(name: str, value: str) -> Iterator[None]:
 
 
 def mapped_libraries() -> tuple[str, ...]:
-    """The real paths of this process's shared libraries, without Python's extension modules."""
+    """Returns the real paths of this process's shared libraries, without Python's extension modules."""
     maps = Path("/proc/self/maps").read_text(errors="replace")
     paths = set(re.findall(r"^\S+ ..x[^/\n]*(/.*\.so(?:\.[\w.]+)?)(?: \(deleted\))?$", maps, re.MULTILINE))
     return tuple(sorted(path for path in paths if ".cpython-" not in path and ".abi3." not in path))

@@ -98,7 +98,7 @@ def records_in(descriptor: int) -> Iterator[Record]:
 
 
 def memory_file(name: str) -> int:
-    """Its descriptor, which no other program inherits. Raises OSError."""
+    """Creates a memfd that no other program inherits. Conda's Pythons lack `os.memfd_create`. Raises OSError."""
     descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

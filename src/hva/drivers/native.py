@@ -32,7 +32,7 @@ def native() -> ctypes.CDLL:
 
 @cache
 def libc_function(name: str) -> int:
-    """Its address, for the loops, which link against nothing."""
+    """Returns the address of a libc function, for the C loops, which link against nothing."""
     return address_of(getattr(ctypes.CDLL(None), name))
 
 

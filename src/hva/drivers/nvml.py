@@ -33,7 +33,7 @@ _Field = tuple[int, int]
 
 
 class NvmlGpu(Struct, frozen=True, kw_only=True):
-    """None is what this GPU or driver doesn't report."""
+    """The state of one GPU. A field is None if this GPU or driver doesn't report it."""
 
     # Why it can't be asked, as NVML names that.
     error: str | None = None
@@ -94,7 +94,7 @@ def read_nvml_counters(addresses: Iterable[str]) -> dict[str, dict[str, int]]:
 
 
 def read_nvml_loads(addresses: Iterable[str]) -> dict[str, GpuLoad]:
-    """How much of each GPU is in use, and by whom. It is empty if the library doesn't start."""
+    """Returns how much of each GPU is in use, and by whom. It is empty if the library doesn't start."""
     with _started() as error:
         return {} if error else {address: _read_load(_Library(), address) for address in addresses}
 
@@ -114,7 +114,7 @@ def _started() -> Iterator[str | None]:
 
 
 def nvlink_between(source: str, target: str) -> Link | None:
-    """The active NVLinks that lead from one GPU to another, directly or through switches. GPUs are PCI addresses."""
+    """Returns the active NVLinks between the GPUs at two PCI addresses, whether direct or through switches."""
     with _started() as error:
         if error:
             return None
@@ -140,7 +140,7 @@ def _links_towards(library: "_Library", address: str, other: str) -> int:
 
 
 def _link_speed(library: "_Library", address: str) -> float:
-    """The GB/s of one link in one direction; 0 if the driver doesn't say."""
+    """Returns the GB/s of one link in one direction; 0 if the driver doesn't say."""
     gpu = library.ask("nvmlDeviceGetHandleByPciBusId", address.encode())
     fields = [library.names.NVML_FI_DEV_NVLINK_SPEED_MBPS_COMMON, library.names.NVML_FI_DEV_NVLINK_GET_SPEED]
     answers = library.ask("nvmlDeviceGetFieldValues", gpu, fields) or ()
@@ -155,7 +155,7 @@ class _Library:
         self.errors: list[str] = []
 
     def ask(self, function: str, *arguments: object) -> Any:
-        """The call's answer; or None, and the name of its error is added to `errors`."""
+        """Makes the call and returns its answer. After an error it returns None, and adds the name to `errors`."""
         try:
             with in_flight(function):
                 return getattr(self.names, function)(*arguments)
@@ -231,7 +231,7 @@ def _uncorrected_errors(library: _Library, gpu: object) -> int | None:
 
 
 def _read_links(library: _Library, gpu: object) -> dict[str, Any]:
-    """A link that the GPU lacks answers with an error, and one that is down as inactive."""
+    """Counts active and down links. A link that the GPU lacks gives an error, and one that is down is inactive."""
     names, known_errors = library.names, len(library.errors)
     states = [library.ask("nvmlDeviceGetNvLinkState", gpu, link) for link in range(names.NVML_NVLINK_MAX_LINKS)]
     if set(library.errors[known_errors:]) - {"NOT_SUPPORTED", "INVALID_ARGUMENT"}:
@@ -242,7 +242,7 @@ def _read_links(library: _Library, gpu: object) -> dict[str, Any]:
 
 
 def _link_errors(library: _Library, gpu: object) -> dict[str, int]:
-    """NVLink 5 sums its own counters over the links. Before that, Hopper has them only by link."""
+    """Returns the error counts over all links. NVLink 5 sums its own; before that, Hopper has them only by link."""
     names = library.names
     totals = {
         (names.NVML_FI_DEV_NVLINK_COUNT_SYMBOL_ERRORS, _ALL_LINKS): LINK_SYMBOL_ERRORS,

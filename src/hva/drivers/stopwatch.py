@@ -30,10 +30,10 @@ class _Recorded:
 
 
 class Stopwatch:
-    """Times and records the table calls that one thread makes, except spared ones. One thread may run one at a time."""
+    """A timer and recorder of one thread's table calls, except spared ones. A thread may run one at a time."""
 
     def __init__(self, ops: Collection[str] = ()) -> None:
-        """With `ops`, it counts only those operations."""
+        """Counts every operation, or with `ops` only those."""
         self._ops = ops
         self._shared = _Shared.in_dll(native(), "hva_stopwatch")
         self._shared.clock = clock()
@@ -50,11 +50,11 @@ class Stopwatch:
 
     @property
     def symbols(self) -> str:
-        """The functions that were really called."""
+        """Returns the functions that were really called."""
         return ", ".join(dict.fromkeys(each.entry.symbol for each in self._recorded))
 
     def pass_null_last(self, prefix: str) -> None:
-        """In a replay, the functions whose names start so get NULL for their last argument."""
+        """Makes a replay pass NULL as the last argument of the functions whose names start with `prefix`."""
         for each in self._recorded:
             if each.entry.symbol.startswith(prefix):
                 each.call.words[len(each.args) - 1] = 0

@@ -32,13 +32,13 @@ _SONAME_VERSIONS = ("", ".1", ".0", *(f".{number}" for number in range(2, 14)))
 
 
 def lookup(names: Iterable[str], runtime: GpuRuntime) -> dict[str, bool]:
-    """Whether each name is a symbol of HIP, HSA, CUDA, libibverbs or librdmacm, or a library that loads."""
+    """Tells whether each name is a symbol of HIP, HSA, CUDA, libibverbs or librdmacm, or a library that loads."""
     sources = _sources(runtime)
     return {name: _is_library(name) if name.startswith("lib") else _is_symbol(name, sources) for name in names}
 
 
 def _sources(runtime: GpuRuntime) -> list[AddressOf]:
-    """Another vendor's library is left alone: what it has says nothing about the GPUs in use."""
+    """Returns the libraries to ask. Another vendor's is left out: it says nothing about the GPUs in use."""
     sources: list[AddressOf] = [LIBIBVERBS.address_of, LIBRDMACM.address_of]
     if runtime.simulated:
         sources.append(load(str(runtime.backend)).address_of)
@@ -63,7 +63,7 @@ def _is_symbol(name: str, sources: Iterable[AddressOf]) -> bool:
 
 @cache
 def _is_library(name: str) -> bool:
-    """A policy names a library, never a path. A machine without the development package has only `NAME.so.N`."""
+    """Tells whether a library of that name, never a path, loads. Without its -dev package it is only `NAME.so.N`."""
     if not re.fullmatch(r"[\w.+-]+", name, re.ASCII):
         return False
     for file in [name] if ".so" in name else [f"{name}.so{version}" for version in _SONAME_VERSIONS]:

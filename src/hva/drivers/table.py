@@ -11,17 +11,17 @@ from hva.drivers.errors import DriverError
 
 
 class Convention:
-    """How a function reports failure. This one returns 0 or an error code; subclasses give the other ways."""
+    """The way in which a function reports failure: here 0 or an error code. Subclasses give the other ways."""
 
     ctype: Any = ctypes.c_int
     fallible = True
 
     def code(self, result: Any, args: Sequence[Any]) -> int:
-        """The error code of a call that has just returned; 0 for success."""
+        """Returns the error code of a call that has just returned; 0 for success."""
         return int(result)
 
     def feign(self, code: int, args: Sequence[Any]) -> Any:
-        """What the function would return, and leave behind, to report `code`."""
+        """Returns what the function would return to report `code`, and sets what it would set."""
         return code
 
 
@@ -80,7 +80,7 @@ Effect = Callable[[Call], Any]
 
 
 class Table:
-    """Binds entries on first use, so a missing symbol costs only the checks that call it."""
+    """A driver's functions, each bound on first use, so a missing symbol fails only the checks that call it."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Table:
         error_name: Callable[[int], str],
         injected_error: int,
     ) -> None:
-        """`address_of` is a library's or a simulator's. `injected_error` is the code that a `fail` fault reports."""
+        """Takes a library's or a simulator's `address_of`, and the error code that a `fail` fault reports."""
         self.entries = {entry.op: entry for entry in entries}
         self.error_name = error_name
         self.injected_error = injected_error
@@ -100,7 +100,7 @@ class Table:
         self._functions: dict[tuple[str, int | None], Callable[..., Any] | None] = {}
 
     def has(self, op: str) -> bool:
-        """Whether this driver has the operation, and the installed library has its symbol."""
+        """Tells whether this driver has the operation, and the installed library has its symbol."""
         return op in self.entries and self._function(self.entries[op], None) is not None
 
     def call(self, op: str, *args: Any, at: int | None = None) -> Any:
@@ -118,7 +118,7 @@ class Table:
         return self._invoke(self.entries[op], args, at)[1]
 
     def pointer(self, op: str, at: int) -> Any:
-        """The function at `at`, for a C loop to call. An injected fault stays in between.
+        """Returns the function at `at`, for a C loop to call. An injected fault stays in between.
 
         The caller keeps it for as long as the loop runs.
         """
@@ -128,7 +128,7 @@ class Table:
         return entry.prototype(at)
 
     def call_symbol(self, symbol: str, args: Sequence[Any], returns: Convention = STATUS) -> Any:
-        """For a function that the table lacks. Its prototype is taken from `args`, and faults name it by symbol."""
+        """Calls a function that the table lacks. Its prototype comes from `args`, and faults name it by symbol."""
         kinds = [type(arg) if isinstance(arg, _PASSED_BY_VALUE) else ctypes.c_void_p for arg in args]
         self.entries[symbol] = Entry(symbol, symbol, kinds, returns)
         self._functions.pop((symbol, None), None)

@@ -21,7 +21,7 @@ _LONGEST_NAME = 300
 
 
 def load_config(path: str | None, assignments: Sequence[str]) -> Config:
-    """The defaults, then the file, then each `key=value`. Raises UsageError."""
+    """Applies the file and then each `key=value` over the defaults. Raises UsageError."""
     if path is None and not assignments:
         return Config()
     values = _read_file(path) if path is not None else {}
@@ -62,14 +62,14 @@ def _read_file(path: str) -> dict[str, Any]:
 
 
 def _flattened(table: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value under the name that `--set` gives it. TOML takes a dot in a metric's name for a further table."""
+    """Yields each value under its name for `--set`. TOML reads a dot in a metric's name as a further table."""
     for key, value in table.items():
         name = (above + key)[: _LONGEST_NAME + 1]
         yield from _flattened(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
 
 
 def _line_of(name: str, text: str) -> int:
-    """That of the setting, or of its member where it is a table that has one."""
+    """Returns the line of the setting, or of its member if the setting is a table."""
     start, end = 0, "" if len(name) > _LONGEST_NAME else r"""["']?[ \t]*[=.\]]"""
     for key in name.split(".", 1)[: 1 + _is_table(name.partition(".")[0])]:
         if match := re.compile(rf"""^[ \t\[]*["']?{re.escape(key)}{end}""", re.M).search(text, start):
@@ -82,7 +82,7 @@ def _line_at(position: int, text: str) -> int:
 
 
 def _assign(values: dict[str, Any], name: str, value: Any, *, strict: bool) -> None:
-    """`name` is a setting, or a table and its member. Without `strict`, text may stand for any type.
+    """Sets one setting, or one member of a table. Without `strict`, text may stand for any type.
 
     Raises ValueError.
     """

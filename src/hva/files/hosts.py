@@ -18,7 +18,7 @@ _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18})(?:/[0-9]{1,18})?)?")
 
 
 def parse_hosts(text: str, source: str) -> tuple[str, ...]:
-    """The hosts in the order given. `source` is where the text came from, for the UsageError."""
+    """Returns the hosts in the order given. `source` is where the text came from, for the UsageError."""
     hosts: dict[str, str] = {}
     for item in _items(text):
         for where, pattern in _file_items(item[1:]) if item.startswith("@") else [(source, item)]:
@@ -72,7 +72,7 @@ def _expand(pattern: str, where: str) -> list[str]:
 
 
 def _span(ranges: str) -> int:
-    """At least as many as the numbers in `1-4,7`. Raises ValueError."""
+    """Returns an upper bound on the count of numbers in `1-4,7`. Raises ValueError."""
     count = 0
     for part in ranges.split(","):
         if not (bounds := _RANGE.fullmatch(part.strip())):

@@ -39,7 +39,7 @@ def read_report(path: str) -> Report:
 
 
 def _parse(text: str, path: str) -> object:
-    """Unlike msgspec, the standard library takes the `NaN` that other writers leave in a report."""
+    """Parses JSON with the standard library, which unlike msgspec takes the `NaN` that other writers leave."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -53,7 +53,7 @@ def _parse(text: str, path: str) -> object:
 
 
 def _stops_midway(error: json.JSONDecodeError) -> bool:
-    """Whether nothing follows the error but the start of one more value."""
+    """Tells whether nothing follows the error but the start of one more value."""
     rest = error.doc[error.pos :].strip()
     return error.msg.startswith("Unterminated string") or re.fullmatch(r"[\w.+\\-]*", rest) is not None
 
@@ -73,5 +73,5 @@ def _tidy(value: Any) -> Any:
 
 
 def _as_text(key: str, value: object) -> object:
-    """The schema doesn't say whether a NIC's ids are numbers or text."""
+    """Turns a NIC's numeric ids into text. The schema doesn't say which of the two they are."""
     return hex(value) if key in ("vendor_id", "vendor_part_id") and isinstance(value, int) else value

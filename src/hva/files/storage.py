@@ -36,7 +36,7 @@ def read_input(path: str, what: str, limit: int = INPUT_LIMIT) -> bytes:
 
 
 def decode_text(data: bytes, path: str) -> str:
-    """The text of a file as an editor or spreadsheet saved it, with plain newlines."""
+    """Returns the text of a file as an editor or spreadsheet saved it, with plain newlines."""
     from charset_normalizer import from_bytes
 
     among = _WIDE if b"\0" in data[:2] else _USUAL
@@ -49,7 +49,7 @@ def decode_text(data: bytes, path: str) -> str:
 
 
 def is_stream(path: str) -> bool:
-    """Whether the path is a device or a pipe, which must be written to and never replaced."""
+    """Tells whether the path is a device or a pipe, which must be written to and never replaced."""
     try:
         target = Path(path)
         return target.exists() and not target.is_file() and not target.is_dir()
@@ -58,13 +58,13 @@ def is_stream(path: str) -> bool:
 
 
 def descriptor_of(path: str) -> int | None:
-    """The descriptor of ours that a path such as /dev/stdout names."""
+    """Returns the descriptor of this process that a path such as /dev/stdout names."""
     named = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}.get(path, path)
     return int(ours[1]) if (ours := re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", named)) else None
 
 
 def write_atomically(path: str, data: bytes, what: str) -> None:
-    """The file holds all of `data` or stays as it was. Raises OutputError."""
+    """Writes all of `data`, or leaves the file as it was. Raises OutputError."""
     try:
         if is_stream(path):
             _write_stream(path, data)
@@ -75,7 +75,7 @@ def write_atomically(path: str, data: bytes, what: str) -> None:
 
 
 def _write_stream(path: str, data: bytes) -> None:
-    """A descriptor of ours is used as it is: a socket, or another user's pipe, can't be opened again."""
+    """Writes to a device or pipe. An open descriptor is reused: a socket or another user's pipe can't be reopened."""
     ours = descriptor_of(path)
     with open(path if ours is None else ours, "wb", closefd=ours is None) as stream:
         stream.write(data)

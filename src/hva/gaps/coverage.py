@@ -51,7 +51,7 @@ def shipped_records() -> list[Record]:
 
 
 def calls_in(records: Iterable[Record]) -> dict[str, set[str]]:
-    """By check."""
+    """Returns the calls that each check made."""
     calls: dict[str, set[str]] = {}
     for record in records:
         for check_id, passed in record.passed.items():
@@ -60,7 +60,7 @@ def calls_in(records: Iterable[Record]) -> dict[str, set[str]]:
 
 
 def recorded_calls(settings: Settings, reports: Sequence[Report]) -> tuple[dict[str, set[str]], list[str]]:
-    """By check: from hva's own records, from `reports`, and from the simulators for a GPU check in neither.
+    """Returns each check's calls: from hva's records and `reports`, or else for a GPU check from the simulators.
 
     Only a pass counts, and there is a note on each of the site's checks that has none. No real device is touched.
     """

@@ -71,7 +71,7 @@ _HIP_TWINS = {
 
 
 def base_name(name: str) -> str:
-    """The name without the suffix that tells its versions apart: `cuMemAlloc_v2` is `cuMemAlloc`."""
+    """Returns the name without the suffix that tells its versions apart: `cuMemAlloc_v2` is `cuMemAlloc`."""
     return name if name.startswith("hsa_") else _VARIANT.sub("", name, count=1)
 
 
@@ -84,12 +84,12 @@ def kind_of(name: str) -> Kind:
 
 
 def hip_twin(name: str) -> str:
-    """What a CUDA call becomes when a source is translated to HIP, as RCCL's is."""
+    """Returns what a CUDA call becomes when a source is translated to HIP, as RCCL's is."""
     return _HIP_TWINS.get(name) or re.sub(r"^cu(da)?", "hip", name)
 
 
 def exercised_as(name: str) -> str:
-    """The call that a check must make to cover this one. hva drives CUDA through the driver API alone."""
+    """Returns the call that a check must make to cover this one. hva drives CUDA through the driver API alone."""
     if not name.startswith("cuda"):
         return name
     return _DRIVER_CALLS.get(name, "cu" + name.removeprefix("cuda")) or hip_twin(name)

@@ -54,7 +54,7 @@ class Proposals(Struct, frozen=True, kw_only=True):
 
 
 def of_kind(sites: Sequence[CallSite], kind: Kind | None) -> list[CallSite]:
-    """Under `hip`, CUDA's names count as what they are translated to, unless only a CUDA build compiles them."""
+    """Selects one API's calls. Under `hip`, CUDA's count as their HIP twins, unless only a CUDA build has them."""
     if kind == "hip":
         sites = [site for site in sites if not _takes_cuda(site)]
         sites = [replace(site, name=hip_twin(site.name), guards=_only(site.guards, "rocm")) for site in sites]
@@ -62,18 +62,18 @@ def of_kind(sites: Sequence[CallSite], kind: Kind | None) -> list[CallSite]:
 
 
 def only_for_cuda(sites: Sequence[CallSite]) -> list[str]:
-    """The GPU calls that `of_kind` leaves out under `hip`."""
+    """Returns the GPU calls that `of_kind` leaves out under `hip`."""
     kept = {site.name for site in of_kind(sites, "hip")}
     return sorted({site.name for site in sites if kind_of(site.name) != "verbs" and hip_twin(site.name) not in kept})
 
 
 def _takes_cuda(site: CallSite) -> bool:
-    """A HIP build leaves CUDA's version macros undefined, which `#if` takes for 0."""
+    """Tells whether only a CUDA build compiles the call. A HIP build takes CUDA's version macros for 0."""
     return any(term.startswith("cuda>") for term in site.guards)
 
 
 def propose(source: str, sites: Sequence[CallSite], recorded: Mapping[str, Collection[str]]) -> Proposals:
-    """`sites` are in file order. `recorded` gives the symbols that each check called."""
+    """Lists each call as covered or proposed. `sites` are in file order; `recorded` has each check's symbols."""
     callers: dict[str, set[str]] = defaultdict(set)
     for check_id, symbols in recorded.items():
         for symbol in symbols:
@@ -106,7 +106,7 @@ def _item(name: str, sites: Sequence[CallSite], around: Counter[str], callers: s
 
 
 def _when(sites: Sequence[CallSite], subject: str) -> list[str]:
-    """The loosest condition under which the library makes the call."""
+    """Returns the loosest condition under which the library makes the call."""
     guards = [_only(site.guards, subject) if kind_of(site.name) != "verbs" else frozenset() for site in sites]
     terms = set(frozenset.intersection(*guards))
     since = [[term.partition(">=")[2] for term in each if ">=" in term] for each in guards]

@@ -57,7 +57,7 @@ class VersionGuards:
 
     @property
     def terms(self) -> frozenset[str]:
-        """As `when` terms of a policy."""
+        """Returns the open conditions, as `when` terms of a policy."""
         return frozenset(term for present, _ in self._open for term in present)
 
     def follow(self, directive: str, condition: str) -> None:
@@ -130,7 +130,7 @@ def _role(token: re.Match[str], text: str, python: bool) -> str | None:
 
 
 def scan(path: str, known: Collection[str]) -> tuple[list[CallSite], list[str]]:
-    """The call sites, and a note on each thing that was left out.
+    """Returns the call sites, and a note on each thing that was left out.
 
     A function that the tree defines is taken for its own, unless `known` shows it to be a driver's.
     """
@@ -154,7 +154,7 @@ def scan(path: str, known: Collection[str]) -> tuple[list[CallSite], list[str]]:
 
 
 def _files_under(root: Path, unread: list[str]) -> Iterator[Path]:
-    """Each regular file once, through links too."""
+    """Yields each regular file once, through links too."""
     seen: set[str] = set()
 
     def is_new(entry: Path) -> bool:

@@ -12,21 +12,21 @@ _AER_KINDS = ("correctable", "nonfatal", "fatal")
 
 
 def port_counters(root: Root, nic: str, port: int, folder: str) -> dict[str, int]:
-    """`folder` is `counters`, whose names InfiniBand fixes, or `hw_counters`, whose names are the driver's."""
+    """Reads a port's `counters`, whose names InfiniBand fixes, or its `hw_counters`, whose names are the driver's."""
     texts = root.texts(f"{DEVICES}/{nic}/ports/{port}/{folder}")
     texts.pop("lifespan", None)  # How long the driver caches the others.
     return {name: count for name, text in texts.items() if (count := parse_number(text)) is not None}
 
 
 def aer_counters(function: Function) -> dict[str, int]:
-    """The totals since boot: `correctable`, `nonfatal` and `fatal`."""
+    """Returns the totals since boot: `correctable`, `nonfatal` and `fatal`."""
     texts = {kind: function.root.text(f"{function.folder}/aer_dev_{kind}") or "" for kind in _AER_KINDS}
     totals = {kind: re.search(r"^TOTAL_ERR_\w+ ([0-9]{1,20})$", text, re.MULTILINE) for kind, text in texts.items()}
     return {kind: int(total[1]) for kind, total in totals.items() if total}
 
 
 def ras_counters(gpu: Function) -> dict[str, int]:
-    """By block and kind, such as `umc.ue`: `ue` is uncorrectable, `ce` corrected and `de` deferred.
+    """Returns counts by block and kind, such as `umc.ue`: `ue` is uncorrectable, `ce` corrected and `de` deferred.
 
     A block's file is `BLOCK_err_count`, or `aca_BLOCK` where the driver reads the errors through ACA.
     """
@@ -41,13 +41,13 @@ def ras_counters(gpu: Function) -> dict[str, int]:
 
 
 def memory_errors(root: Root) -> dict[str, int]:
-    """The uncorrected errors since boot, by memory controller."""
+    """Returns the uncorrected errors since boot, by memory controller."""
     counts = {name: root.number(f"{MEMORY_CONTROLLERS}/{name}/ue_count") for name in root.names(MEMORY_CONTROLLERS)}
     return {name: count for name, count in counts.items() if count is not None}
 
 
 def bad_page_states(gpu: Function) -> list[str]:
-    """A letter for each bad page of an AMD GPU: R if it is retired, P if that is pending, F if it failed."""
+    """Returns a letter for each bad page of an AMD GPU: R if it is retired, P if that is pending, F if it failed."""
     return re.findall(r": ([RPF])$", gpu.root.text(f"{gpu.folder}/ras/gpu_vram_bad_pages") or "", re.MULTILINE)
 
 

@@ -42,7 +42,7 @@ ABSENT = Failure(errno.ENOENT)
 
 
 def _natural(name: str) -> list[str | int]:
-    """A sort key that puts mlx5_2 before mlx5_10."""
+    """Returns a sort key that puts mlx5_2 before mlx5_10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,30})", name))]
 
 
@@ -67,7 +67,7 @@ class Root:
         self._lay(overlay or {})
 
     def changed(self, overlay: Overlay) -> "Root":
-        """The same machine with `overlay` on top."""
+        """Returns the same machine with `overlay` on top."""
         root = Root(self._base)
         root._overlay = dict(self._overlay)
         root._added = {folder: set(names) for folder, names in self._added.items()}
@@ -76,7 +76,7 @@ class Root:
         return root
 
     def recording(self) -> "Root":
-        """The same machine, whose `seen` collects an overlay under which an empty root gives the same answers."""
+        """Returns the same machine, which records in `seen` an overlay that gives an empty root the same answers."""
         root = self.changed({})
         root._record = True
         return root
@@ -86,14 +86,14 @@ class Root:
         return content or None if isinstance(content, bytes) else None
 
     def text(self, path: str) -> str | None:
-        """The file's text without the white space around it."""
+        """Returns the file's text without the white space around it."""
         return _decode(self._read(path))
 
     def number(self, path: str, base: int = 10) -> int | None:
         return parse_number(self.text(path), base)
 
     def errno(self, path: str) -> int:
-        """Why the file can't be read; 0 if it can."""
+        """Returns the errno with which reading the file fails, or 0."""
         content = self._read(path)
         return content.errno if isinstance(content, Failure) else 0
 
@@ -101,22 +101,22 @@ class Root:
         return self._find(path)[1] != ABSENT
 
     def resolve(self, path: str) -> str | None:
-        """The path with every link followed, if it is there."""
+        """Returns the path with every link followed, if it is there."""
         real, entry = self._find(path)
         return None if entry == ABSENT else real or "/"
 
     def link_name(self, path: str) -> str | None:
-        """The last part of a link's target, which need not be there: how sysfs names a device's driver."""
+        """Returns the last part of a link's target, which need not be there: how sysfs names a device's driver."""
         entry = self._find(path, follow=False)[1]
         return _decode(os.fsencode(entry.target.rstrip("/").rpartition("/")[2])) if isinstance(entry, Link) else None
 
     def names(self, folder: str) -> list[str]:
-        """What the folder holds, in natural order."""
+        """Lists the folder, in natural order."""
         # A name that isn't UTF-8 couldn't be put into a report.
         return sorted((name for name in self._list(folder)[1] if name.isprintable()), key=_natural)
 
     def texts(self, folder: str) -> dict[str, str]:
-        """The text of each file in the folder that has any, in no order. Much quicker than asking for each."""
+        """Reads every file of the folder that has text, in no order. Much quicker than asking for each."""
         real, names = self._list(folder)
         found = {}
         for name, regular in names.items():
@@ -126,7 +126,7 @@ class Root:
         return found
 
     def access(self, path: str) -> int:
-        """Why a device node couldn't be opened for reading and writing; 0 if it could. It is not opened.
+        """Returns the errno with which opening a device node for reading and writing would fail, or 0.
 
         EPERM is a device cgroup's answer, EACCES that of the node's mode. A plain file stands for a saved node.
         """
@@ -163,7 +163,7 @@ class Root:
         return path
 
     def _find(self, path: str, follow: bool = True) -> tuple[str, Entry | _OnDisk]:
-        """The real path and what is there. Folders are remembered, since most reads share theirs with the last."""
+        """Returns the real path and its entry. Folders are cached, since most reads share theirs with the last."""
         folder, _, name = path.rpartition("/")
         if folder not in self._folders:
             real, entry = self._walk("", folder, follow=True)
@@ -219,7 +219,7 @@ class Root:
         return content
 
     def _list(self, folder: str) -> tuple[str, dict[str, bool]]:
-        """The folder's real path and its names, each with whether it is a regular file on disk."""
+        """Returns the folder's real path and its names, each with whether it is a regular file on disk."""
         real, entry = self._find(folder)
         if not isinstance(entry, Folder):
             return real, {}
@@ -240,7 +240,7 @@ class Root:
 
 
 def parse_number(text: str | None, base: int = 10) -> int | None:
-    """The number, if the text is one that a kernel could have printed."""
+    """Returns the number, if the text is one that a kernel could have printed."""
     try:
         number = int(text or "", base)
     except ValueError:

@@ -17,7 +17,7 @@ _AMD_SYMBOLS = (b"ib_register_peer_memory_client", b"kfd_init_peer_direct")
 
 
 def has_peer_memory(root: Root, vendor: str) -> bool:
-    """Whether `ibv_reg_mr` is meant to take an address in that vendor's GPU memory."""
+    """Tells whether `ibv_reg_mr` is meant to take an address in that vendor's GPU memory."""
     if any(map(root.exists, PEER_MEMORY_MARKERS[vendor])):
         return True
     symbols = (root.raw(KERNEL_SYMBOLS) or b"") if vendor == "amd" else b""
@@ -25,12 +25,12 @@ def has_peer_memory(root: Root, vendor: str) -> bool:
 
 
 def has_efa_peer_memory(root: Root, nic: str) -> bool:
-    """EFA has a route of its own, and names the GPU driver at its other end."""
+    """Tells whether EFA's own route to GPU memory is there. EFA then names the GPU driver at its other end."""
     return bool(root.text(f"/sys/class/infiniband/{nic}/device/p2p"))
 
 
 def option_that_amd_dmabuf_lacks(root: Root) -> str | None:
-    """A kernel option without which RCCL uses no dma-buf. None too if the configuration can't be read."""
+    """Returns a missing kernel option that RCCL needs for dma-bufs. None too if the configuration can't be read."""
     lines = (root.text(f"/boot/config-{root.text('/proc/sys/kernel/osrelease')}") or "").splitlines()
     if lines and "CONFIG_PCI_P2PDMA=y" not in lines:
         return "CONFIG_PCI_P2PDMA"
@@ -39,7 +39,7 @@ def option_that_amd_dmabuf_lacks(root: Root) -> str | None:
 
 
 def is_io_mapping(smaps: str, address: int) -> bool:
-    """Whether a driver has mapped the address as I/O memory, whose pages Linux pins for nobody."""
+    """Tells whether a driver has mapped the address as I/O memory, whose pages Linux pins for nobody."""
     inside = False
     for first, *rest in map(str.split, smaps.splitlines()):
         if not first.endswith(":"):

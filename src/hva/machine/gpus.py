@@ -65,7 +65,7 @@ def _on_the_bus(root: Root, function: pci.Function, vendor: str) -> PciGpu:
 
 
 def _driver_version(root: Root, driver: str | None) -> str | None:
-    """A driver that came with the kernel has no version of its own."""
+    """Returns the driver's version. One that came with the kernel has none of its own."""
     version = root.text(f"/sys/module/{driver}/version") if driver else None
     if version is None and driver == "nvidia":
         match = re.search(r"^NVRM version:.*?\s([0-9]+(?:\.[0-9]+)+)(?:\s|$)", root.text(f"{NVIDIA}/version") or "")
@@ -99,7 +99,7 @@ def _add_kfd_nodes(root: Root, gpus: dict[str, PciGpu]) -> None:
 
 
 def _mark_denied(gpus: dict[str, PciGpu], denied: int) -> None:
-    """Each node that a cgroup hides accounts for one GPU without a node, and no more: another may be dead."""
+    """Marks one GPU without a node as withheld for each node that a cgroup hides, and no more: another may be dead."""
     nodeless = [gpu for gpu in gpus.values() if gpu.driver == "amdgpu" and not gpu.partitions]
     for gpu in sorted(nodeless, key=lambda gpu: gpu.withheld_by is None)[:denied]:
         gpus[gpu.bdf] = replace(gpu, withheld_by=gpu.withheld_by or system.CGROUP)
@@ -137,7 +137,7 @@ def _mig_instances(root: Root, minor: int) -> int:
 
 
 def main_vendor(topology: Topology) -> str:
-    """The one with the most GPUs for us. A CPU's own graphics, by Intel or AMD, must not outvote a card beside it."""
+    """Returns the vendor with the most usable GPUs. A CPU's integrated graphics must not outvote a card beside it."""
 
     def claim(vendor: str) -> tuple[bool, int, int, bool]:
         gpus = [gpu for gpu in topology.gpus if gpu.vendor == vendor]
@@ -147,5 +147,5 @@ def main_vendor(topology: Topology) -> str:
 
 
 def likely_api(topology: Topology) -> Api:
-    """The back end that the host's GPUs call for; `hip` if it has none."""
+    """Returns the back end that the host's GPUs call for; `hip` if it has none."""
     return APIS[main_vendor(topology)]

@@ -35,7 +35,7 @@ class Node:
 
 
 def gpu_nodes(root: Root) -> list[Node]:
-    """The GPU nodes that we may read, in the order in which HIP numbers them."""
+    """Returns the GPU nodes that we may read, in the order in which HIP numbers them."""
     nodes = (
         Node(number, _properties(root.text(f"{NODES}/{name}/properties") or ""))
         for name in root.names(NODES)
@@ -45,7 +45,7 @@ def gpu_nodes(root: Root) -> list[Node]:
 
 
 def links_of(root: Root, node: int) -> list[dict[str, int]]:
-    """The properties of the node's direct links, to CPUs and to other GPUs."""
+    """Returns the properties of the node's direct links, to CPUs and to other GPUs."""
     folder = f"{NODES}/{node}/io_links"
     return [_properties(root.text(f"{folder}/{name}/properties") or "") for name in root.names(folder)]
 
@@ -55,12 +55,12 @@ def is_cpu(root: Root, number: int) -> bool:
 
 
 def denied_nodes(root: Root) -> int:
-    """How many nodes a device cgroup hides. They don't say which GPU they are."""
+    """Counts the nodes that a device cgroup hides. They don't say which GPU they are."""
     return sum(root.errno(f"{NODES}/{name}/properties") == errno.EPERM for name in root.names(NODES))
 
 
 def xgmi_links(root: Root, node: int) -> int | None:
-    """How many other nodes xGMI joins it to. Every node has some link, so with none they are unknown."""
+    """Counts the node's xGMI links. Every node has some link, so if it shows none the count is unknown."""
     kinds = [link.get("type") for link in links_of(root, node)]
     return kinds.count(XGMI) if kinds and None not in kinds else None
 
@@ -71,7 +71,7 @@ def _properties(text: str) -> dict[str, int]:
 
 
 def amd_load(root: Root, gpu: PciGpu) -> GpuLoad:
-    """KFD gives every process a `vram_<gpu_id>` for each node that it could use, so only memory shows a user."""
+    """Reads a GPU's load. KFD lists every process for each node that it could use, so only memory shows a user."""
     ids = [root.text(f"{NODES}/{partition.kfd_node}/gpu_id") for partition in gpu.partitions]
     processes = tuple(
         GpuProcess(pid, memory)

@@ -19,7 +19,7 @@ def link_gbps(speed: float | None, width: int | None) -> float | None:
 
 
 def pcie_link(root: Root, bdf: str) -> Link | None:
-    """The narrowest link between the device and its root port. None if the device's own is unknown."""
+    """Returns the narrowest link between the device and its root port. None if the device's own is unknown."""
     device = function_above(root, f"{DEVICES}/{bdf}")
     above = links_above(device) if device else []
     links = [_link_between([*filter(None, (link.lower, link.upper))]) for link in above]
@@ -27,7 +27,7 @@ def pcie_link(root: Root, bdf: str) -> Link | None:
 
 
 def host_link(root: Root, bdf: str) -> Link | None:
-    """A GPU's way to host memory. None where that isn't PCIe."""
+    """Returns a GPU's link to host memory; None where that isn't PCIe."""
     device = function_above(root, f"{DEVICES}/{bdf}")
     # NVIDIA's superchips show one lane, and move their data over NVLink-C2C.
     if device is None or device.width("max") == 1:
@@ -41,7 +41,7 @@ def host_link(root: Root, bdf: str) -> Link | None:
 
 
 def xgmi_link(root: Root, source: str, target: str) -> Link | None:
-    """The links that join two AMD GPUs directly. Partitions of one GPU have none between them."""
+    """Returns the links that join two AMD GPUs directly. Partitions of one GPU have none between them."""
     nodes = {node.address(): node for node in kfd.gpu_nodes(root)}
     if source not in nodes or target not in nodes or source[:-1] == target[:-1]:
         return None
@@ -54,7 +54,7 @@ def xgmi_link(root: Root, source: str, target: str) -> Link | None:
 
 
 def rdma_link(root: Root, nic: RdmaNic, gbps: float | None, gpu: PciGpu | None) -> Link | None:
-    """The narrowest that is known of a port of `gbps`, its NIC's link, and that of the GPU whose memory is sent."""
+    """Returns the narrowest known of a port of `gbps`, its NIC's link, and that of the GPU whose memory is sent."""
     if not nic.bdf:
         return None
     port = Link(f"a {gbps:g} Gb/s port", gbps / 8) if gbps else None
@@ -62,7 +62,7 @@ def rdma_link(root: Root, nic: RdmaNic, gbps: float | None, gpu: PciGpu | None) 
 
 
 def narrowest(*links: Link | None) -> Link | None:
-    """None if any is unknown."""
+    """Returns the slowest link; None if any is unknown."""
     known = [link for link in links if link]
     return min(known, key=lambda link: link.rate) if known and len(known) == len(links) else None
 

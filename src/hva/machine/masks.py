@@ -9,7 +9,7 @@ _EMPTY_MASKS = ("", "-1", "none", "void", "nodevfiles")
 
 
 def masks_for(vendor: str, api: str, environ: Mapping[str, str]) -> list[str]:
-    """The variables that are set and that the runtime obeys, in the order in which it applies them."""
+    """Returns the variables that are set and that the runtime obeys, in the order in which it applies them."""
     if vendor == "amd":
         upper = ("GPU_DEVICE_ORDINAL",) if api == "opencl" else ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
         chosen = sorted((name for name in upper if name in environ), key=lambda name: not environ[name])
@@ -19,7 +19,7 @@ def masks_for(vendor: str, api: str, environ: Mapping[str, str]) -> list[str]:
 
 
 def select(mask: str, uuids: Sequence[str | None]) -> list[int]:
-    """The positions that a mask picks, by number or by the start of a UUID. Its first bad entry ends it."""
+    """Returns the positions that a mask picks, by number or by the start of a UUID. Its first bad entry ends it."""
     picked: list[int] = []
     for entry in mask.lower().replace(" ", "").split(","):
         if entry.startswith("gpu-"):
@@ -39,6 +39,6 @@ def hides_all(mask: str) -> bool:
 
 
 def count_wanted(mask: str) -> int:
-    """How many GPUs a mask means to pick. A -1 ends it on purpose."""
+    """Counts the GPUs that a mask means to pick. A -1 ends it on purpose."""
     entries = [entry for entry in mask.lower().replace(" ", "").split(",") if entry]
     return len(set(entries[: entries.index("-1")] if "-1" in entries else entries))

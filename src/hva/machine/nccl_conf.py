@@ -39,7 +39,7 @@ class ConfFile(NamedTuple):
 
 
 class FileSettings(NamedTuple):
-    """What the files add to the environment."""
+    """The settings that the files add to the environment."""
 
     values: dict[str, str]
     # The file that each value came from.
@@ -114,7 +114,7 @@ def _system_file(library: str) -> ConfFile:
 
 
 def _homes(root: Root, environ: Mapping[str, str]) -> list[str]:
-    """NCCL 2.30 and later look in HOME, and earlier ones in the home that the password file gives."""
+    """Returns the user's home folders: HOME for NCCL 2.30 and later, and the password file's for earlier ones."""
     user = re.search(r"^Uid:\s*([0-9]+)", root.text("/proc/self/status") or "", re.MULTILINE)
     entries = (line.split(":") for line in (root.text("/etc/passwd") or "").splitlines()) if user else ()
     listed = [entry[5] for entry in entries if user and entry[5:] and entry[2] == user[1]]
@@ -178,7 +178,7 @@ def _flaw_of(value: str) -> str | None:
 
 
 def _names_a_part(name: str, value: str) -> bool:
-    """What follows a port's number does no harm, and an exclusion may be of something that the host lacks."""
+    """Tells whether a stray character changes what is named. It is harmless after a port, or in an exclusion."""
     harmless = value.startswith("^") or re.fullmatch(r"""[^\s"'$]*:[0-9]+(\s[^,]*)?""", value)
     # Another check judges the interface that the first name of a list takes.
     listed = name == "NCCL_SOCKET_IFNAME" and re.fullmatch(r"[\w.=-]+(, *[\w.-]+)+ *", value)

@@ -14,13 +14,13 @@ _ON_LINK = re.compile(r"^(\S+)\s+([0-9A-F]{8})\s+0{8}(?:\s+\S+){4}\s+([0-9A-F]{8
 
 
 def roce_mtu(root: Root, interface: str | None) -> int | None:
-    """The largest of verbs' MTUs that fits into the interface's."""
+    """Returns the largest of verbs' MTUs that fits into the interface's."""
     mtu = root.number(f"{INTERFACES}/{interface}/mtu") if interface else None
     return max((size for size in (256, 512, 1024, 2048, 4096) if size + _ROCE_HEADERS <= (mtu or 0)), default=None)
 
 
 def subnets(root: Root) -> dict[str, set[str]] | None:
-    """The interfaces that are directly on each IPv4 subnet."""
+    """Returns the interfaces that are directly on each IPv4 subnet."""
     table = root.text(ROUTES)
     if table is None:
         return None
@@ -33,13 +33,13 @@ def subnets(root: Root) -> dict[str, set[str]] | None:
 
 
 def ipv4_setting(root: Root, interface: str, name: str) -> int | None:
-    """The larger of the interface's value and that of `all`, as the kernel takes it for ARP and reverse paths."""
+    """Returns the larger of the interface's value and that of `all`, as the kernel does for ARP and reverse paths."""
     values = (root.number(f"{IPV4_CONF}/{scope}/{name}") for scope in ("all", interface))
     return max((value for value in values if value is not None), default=None)
 
 
 def listed_addresses(root: Root, name: str) -> list[IPv4Address | IPv6Address]:
-    """What /etc/hosts gives for a name."""
+    """Returns what /etc/hosts gives for a name."""
     addresses = []
     for line in (root.text("/etc/hosts") or "").lower().splitlines():
         words = line.partition("#")[0].split()

@@ -96,7 +96,7 @@ def _other_card(function: pci.Function, nics: Sequence[RdmaNic]) -> NetworkCard:
 
 
 def _is_infiniband(function: pci.Function) -> bool:
-    """A ConnectX-3 that can be either has one class for both, but an interface of its own only as Ethernet."""
+    """Tells whether the card is InfiniBand. A ConnectX-3 has one class for both, but an interface only as Ethernet."""
     subclass = (function.id("class") or 0) >> 8
     if subclass == _OTHER_NETWORK_CLASS and function.driver == "mlx4_core":
         root = function.root
@@ -107,7 +107,7 @@ def _is_infiniband(function: pci.Function) -> bool:
 
 
 def _nvswitch_bridges(root: Root, nics: list[RdmaNic]) -> set[str]:
-    """HGX B200 and B300 reach their NVSwitches through a ConnectX-7 with four InfiniBand functions.
+    """Finds the ConnectX-7 with four InfiniBand functions through which HGX B200 and B300 reach their NVSwitches.
 
     No network card has that many. Where only some are shown, their VPD tells, but only root can read it.
     """
@@ -180,12 +180,12 @@ def _pkeys(root: Root, port: str) -> tuple[int, ...]:
 
 
 def _state(text: str | None) -> str | None:
-    """The name in `4: ACTIVE`."""
+    """Returns the name in `4: ACTIVE`."""
     return (text or "").partition(":")[2].strip() or None
 
 
 def _gids(root: Root, port: str) -> tuple[Gid, ...]:
-    """A table has holes, so every slot is read; but only those in use have attributes."""
+    """Reads the GIDs in use. A table has holes, so every slot is read; only those in use have attributes."""
     gids = (
         Gid(
             index=index,
@@ -200,7 +200,7 @@ def _gids(root: Root, port: str) -> tuple[Gid, ...]:
 
 
 def _netdev(root: Root, nic: str, port: int) -> str | None:
-    """For a port whose GIDs name none: IPoIB, or a link that is down. Soft-RoCE calls its netdev `parent`."""
+    """Finds the interface of a port whose GIDs name none: IPoIB, or a link that is down. Soft-RoCE's is `parent`."""
     for name in root.names(f"{nic}/device/net"):
         if (root.number(f"{nic}/device/net/{name}/dev_port") or 0) == port - 1:
             return name
@@ -216,7 +216,7 @@ def is_virtual_function(model: Model) -> bool:
 
 
 def is_dpu(model: Model) -> bool:
-    """BlueField-2 and -3 often serve a node's front end."""
+    """Tells whether the card is a BlueField-2 or -3, which often serves a node's front end."""
     return model in ((_MELLANOX, 0xA2D6), (_MELLANOX, 0xA2DC))
 
 
@@ -225,5 +225,5 @@ def is_fabric_without_verbs(model: Model) -> bool:
 
 
 def is_on_board(model: Model) -> bool:
-    """Intel's Ethernet cards offer RDMA on every port, and claim 100 Gb/s for one that is down."""
+    """Tells whether the card is Intel's. Those offer RDMA on every port, and claim 100 Gb/s for one that is down."""
     return model[0] == _INTEL

@@ -58,7 +58,7 @@ def nvswitches(root: Root) -> list[str]:
 
 
 def is_part_of_a_board(root: Root, module: Module, installed: int, switches: int, links: int) -> bool:
-    """A VM keeps only the links to the GPUs and NVSwitches that it is given. Not every VM says that it is one."""
+    """Tells whether a VM has only part of a board, and so only some links. Not every VM says that it is one."""
     if 2 * installed > module.gpus or switches >= module.switches > 0:
         return False
     return (

@@ -48,24 +48,24 @@ class Function:
 
     @property
     def parent(self) -> "Function | None":
-        """The bridge above it; None on a root bus."""
+        """Returns the bridge above it; None on a root bus."""
         above = Function(self.root, self.folder.rpartition("/")[0])
         return above if _is_function(above.folder) else None
 
     @property
     def bridges(self) -> "list[Function]":
-        """All those above it, from the nearest up to the root port."""
+        """Returns the bridges above the function, from the nearest up to the root port."""
         above: list[Function] = []
         while parent := (above[-1] if above else self).parent:
             above.append(parent)
         return above
 
     def id(self, name: str) -> int | None:
-        """`class`, `vendor`, `device`, `subsystem_vendor` or `subsystem_device`."""
+        """Reads `class`, `vendor`, `device`, `subsystem_vendor` or `subsystem_device`."""
         return self.root.number(f"{self.folder}/{name}", 16)
 
     def speed(self, which: str) -> float | None:
-        """GT/s; `which` is `max` or `current`."""
+        """Reads the link's `max` or `current` speed, in GT/s."""
         return leading_number(self.root.text(f"{self.folder}/{which}_link_speed"))
 
     def width(self, which: str) -> int | None:
@@ -74,29 +74,29 @@ class Function:
 
 
 def leading_number(text: str | None) -> float | None:
-    """The number that starts `2.5 GT/s PCIe` or `400 Gb/sec (4X NDR)`."""
+    """Returns the number that starts `2.5 GT/s PCIe` or `400 Gb/sec (4X NDR)`."""
     match = re.match(r"[0-9]{1,9}(\.[0-9]+)?", text or "")
     return float(match[0]) if match else None
 
 
 def card_of(bdf: str) -> str:
-    """The address that all functions of one card share."""
+    """Returns the address that all functions of one card share."""
     return bdf.partition(".")[0]
 
 
 def is_passed_through(driver: str | None) -> bool:
-    """Whether this driver only holds a device for a VM or a user-space driver."""
+    """Tells whether this driver only holds a device for a VM or a user-space driver."""
     return driver is not None and ("vfio" in driver or driver in ("pci-stub", "pciback"))
 
 
 def functions(root: Root) -> list[Function]:
-    """Every function on the bus, by address."""
+    """Returns every function on the bus, by address."""
     folders = (root.resolve(f"{DEVICES}/{name}") for name in sorted(root.names(DEVICES)) if _BDF.fullmatch(name))
     return [Function(root, folder) for folder in filter(None, folders) if _is_function(folder)]
 
 
 def function_above(root: Root, path: str) -> Function | None:
-    """The function that the device at `path` belongs to, however many auxiliary devices lie between them."""
+    """Returns the function that the device at `path` belongs to, however many auxiliary devices lie between them."""
     folder = root.resolve(path) or ""
     while folder and not _is_function(folder):
         folder = folder.rpartition("/")[0]
@@ -128,7 +128,7 @@ def _bandwidth(device: Function) -> float:
 
 
 def _fuse_broadcom(switches: list[Function]) -> list[Function]:
-    """One Broadcom chip shows itself as two levels of switches, which NCCL counts as one."""
+    """Merges the two levels of switches that one Broadcom chip shows, as NCCL does."""
     kept: list[Function] = []
     for switch in switches:
         generation = _broadcom_generation(kept[-1], level=0) if kept else None
@@ -163,7 +163,7 @@ class PcieLink:
 
     @cached_property
     def best_width(self) -> int | None:
-        """What both ends support; unknown if either is, as where a VM hides the real slot."""
+        """Returns what both ends support; unknown if either is, as where a VM hides the real slot."""
         widths = self.lower.width("max"), self.upper.width("max") if self.upper else None
         return min(widths[0], widths[1]) if widths[0] and widths[1] else None
 
@@ -174,17 +174,17 @@ class PcieLink:
 
 
 def links_above(device: Function) -> list[PcieLink]:
-    """From the device up to its root port. The two ports of a switch have no link between them."""
+    """Lists the links from the device up to its root port. The two ports of a switch have none between them."""
     return [PcieLink(lower, lower.parent) for lower in [device, *device.bridges][::2]]
 
 
 def is_off_the_bus(device: Function) -> bool:
-    """Nothing answers, so every read gives ones. A virtual function has ones in its first word only."""
+    """Tells whether the whole header reads as ones. A virtual function has ones in its first word only."""
     return (device.root.raw(f"{device.folder}/config") or b"")[:_HEADER_BYTES] == b"\xff" * _HEADER_BYTES
 
 
 def acs_control(bridge: Function) -> int | None:
-    """The control word; 0 for a bridge without ACS. None without root, for whom the kernel cuts the file short."""
+    """Reads the ACS control word; 0 for a bridge without ACS. None without root, as the kernel cuts the file short."""
     config = bridge.root.raw(f"{bridge.folder}/config") or b""
     if len(config) <= _EXTENDED:
         return None
@@ -199,7 +199,7 @@ def acs_control(bridge: Function) -> int | None:
 
 
 def iommu_mode(device: Function) -> str | None:
-    """`off`, `identity` (passthrough), `DMA` or `DMA-FQ` (translated), ... Kernels before 5.11 don't say."""
+    """Returns `off`, `identity` (passthrough), `DMA` or `DMA-FQ` (translated), ... Kernels before 5.11 don't say."""
     group = f"{device.folder}/iommu_group"
     if device.root.link_name(group) or device.root.exists(group):
         return device.root.text(f"{group}/type")
@@ -226,7 +226,7 @@ class Route(NamedTuple):
 
 
 def route(one: PciPath | None, other: PciPath | None) -> Route | None:
-    """None if either device is in no PCI tree."""
+    """Returns the distance and bandwidth between two devices; None if either is in no PCI tree."""
     if one is None or other is None:
         return None
     shared = set(one.switches) & set(other.switches)
@@ -240,11 +240,11 @@ def route(one: PciPath | None, other: PciPath | None) -> Route | None:
 
 
 def share_a_switch(one: PciPath | None, other: PciPath | None) -> bool:
-    """Otherwise a CPU lies between them, and healthy ones pass a fraction of a port's rate from device to device."""
+    """Tells whether no CPU lies between two devices. A healthy CPU passes only a fraction of a port's rate."""
     way = route(one, other)
     return way is not None and way.distance <= Distance.PXB
 
 
 def are_on_different_nodes(one: PciPath | None, other: PciPath | None) -> bool:
-    """False where either's NUMA node is unknown."""
+    """Tells whether two devices are on different NUMA nodes; False if either node is unknown."""
     return bool(one and other and min(one.numa_node, other.numa_node) >= 0 and one.numa_node != other.numa_node)

@@ -42,7 +42,7 @@ class _Versioned(msgspec.Struct):
 
 
 class _Manifest(_Versioned):
-    """What a tar archive has no place for."""
+    """The parts of a snapshot that a tar archive has no place for."""
 
     hva_version: str = ""
     environ: dict[str, str] = {}
@@ -53,7 +53,7 @@ class _Manifest(_Versioned):
 
 
 def open_sysroot(path: str | None) -> Sysroot:
-    """The machine in a folder or tar archive; with None, this one. Raises UsageError.
+    """Opens the machine in a folder or tar archive; with None, this one. Raises UsageError.
 
     An archive is read into memory, so nothing is ever unpacked. A snapshot, packed or not, brings its own
     environment; any other tree is judged in ours.
@@ -73,7 +73,7 @@ def open_sysroot(path: str | None) -> Sysroot:
 
 
 def open_once(path: str | None) -> Sysroot:
-    """Like `open_sysroot`, but an archive is read once, by the first process that asks. Its children inherit it."""
+    """Opens a machine as `open_sysroot` does, but reads an archive only once. Forked children inherit it."""
     return open_sysroot(None) if path is None else _open_saved(path)
 
 
@@ -81,12 +81,12 @@ _open_saved = cache(open_sysroot)
 
 
 def answer_path(question: str) -> str:
-    """Where a snapshot keeps what only the live machine could be asked."""
+    """Returns the path under which a snapshot keeps an answer that only the live machine could give."""
     return f"/hva-answers/{question}.json"
 
 
 def pack(seen: Mapping[str, Entry], environ: Mapping[str, str]) -> bytes:
-    """A .tar.gz of what a recording root has seen."""
+    """Returns a .tar.gz of what a recording root has seen."""
     failed = {path: entry.errno for path, entry in seen.items() if isinstance(entry, Failure)}
     errors = {_printable(path): errno.errorcode.get(code, "EIO") for path, code in sorted(failed.items())}
     manifest = _Manifest(FORMAT, VERSION, relevant_environ(environ), errors, job_files=True)
@@ -139,7 +139,7 @@ def _read_archive(path: str) -> dict[str, Entry]:
 
 
 def _decompress(packed: io.BytesIO, path: str) -> bytes:
-    """All of it, because the checksum that reveals damage comes last."""
+    """Decompresses the whole archive, because the checksum that reveals damage comes last."""
     with tarfile.open(fileobj=packed) as archive:
         stream = archive.fileobj
         stream.seek(0)

@@ -22,7 +22,7 @@ _LINE = re.compile(r"^Max ([a-z]+(?: [a-z]+)*?) +([0-9]{1,20}|unlimited)\b", re.
 
 
 def lockable_bytes(root: Root) -> float | None:
-    """How much memory this process may pin for a NIC; infinity if nothing limits it."""
+    """Returns how much memory this process may pin for a NIC; infinity if nothing limits it."""
     capabilities = re.search(r"^CapEff:\s*(\w+)", root.text("/proc/self/status") or "", re.MULTILINE)
     # The root of a user namespace shows the capability, and the kernel ignores it.
     real_root = (root.text("/proc/self/uid_map") or "").split() in (_ALL_USERS, [])
@@ -35,7 +35,7 @@ def lockable_bytes(root: Root) -> float | None:
 
 
 def numa_nodes(root: Root, which: str) -> set[int] | None:
-    """The nodes that are `online`, or that `has_memory` or `has_cpu` lists."""
+    """Returns the nodes that are `online`, or that `has_memory` or `has_cpu` lists."""
     ranges = re.findall(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", root.text(f"{NUMA_NODES}/{which}") or "")
     return {node for first, last in ranges for node in range(int(first), int(last or first) + 1)} or None
 
@@ -45,7 +45,7 @@ def _first_cpu(root: Root) -> str:
 
 
 def is_virtual(root: Root) -> bool:
-    """Only x86 has a flag for it. Elsewhere the firmware's tables name the hypervisor."""
+    """Tells whether the machine is a VM. Only x86 has a flag; elsewhere the firmware's tables name the hypervisor."""
     if re.search(r"\bhypervisor\b", _first_cpu(root)):
         return True
     board = " ".join(root.text(f"/sys/class/dmi/id/{name}") or "" for name in ("sys_vendor", "product_name"))
@@ -53,13 +53,13 @@ def is_virtual(root: Root) -> bool:
 
 
 def is_amd_zen(root: Root) -> bool:
-    """Linux trusts these CPUs to carry traffic between any two of their PCIe devices."""
+    """Tells whether the CPU is an AMD Zen, which Linux trusts to carry traffic between any two PCIe devices."""
     family = re.search(r"^vendor_id\s*: AuthenticAMD\ncpu family\s*: ([0-9]{1,9})$", _first_cpu(root), re.MULTILINE)
     return family is not None and int(family[1]) >= _ZEN
 
 
 def why_iommu_is_needed(root: Root) -> str | None:
-    """On these machines ACS and address translation are part of the design."""
+    """Names the kind of machine, if it is one on which ACS and address translation are part of the design."""
     if is_virtual(root):
         return "a virtual machine"
     return "an Arm server" if "CPU implementer" in _first_cpu(root) else None
@@ -75,12 +75,12 @@ def is_bare_metal(root: Root) -> bool:
 
 
 def in_container(root: Root) -> bool:
-    """Whether someone chose what /dev holds. The kernel's own /dev always has kmsg, which no runtime passes on."""
+    """Tells whether a runtime chose what /dev holds. The kernel's own /dev has kmsg, which no runtime passes on."""
     return root.exists("/dev/null") and not root.exists("/dev/kmsg")
 
 
 def withheld_by(root: Root, node: str) -> str | None:
-    """A node with the wrong mode, or one that the host itself lacks, is a fault and withholds nothing."""
+    """Names what withholds a device node on purpose. A wrong mode, or a node that the host lacks, is a fault."""
     code = root.access(node)
     if code == errno.EPERM:
         return CGROUP
@@ -111,7 +111,7 @@ def cgroup_limit(root: Root, controller: str, *names: str) -> tuple[int, str] | 
 
 
 def process_name(root: Root, pid: int) -> str:
-    """Drivers count pids as the host does. In a container the same number is another process, or none."""
+    """Describes a process by the host's pid. In a container the same number is another process, or none."""
     if in_container(root):
         return f"the host's pid {pid}"
     status = root.text(f"/proc/{pid}/status") or ""

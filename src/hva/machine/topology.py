@@ -38,7 +38,7 @@ def host_name(root: Root) -> str:
 
 
 def relevant_environ(environ: Mapping[str, str]) -> dict[str, str]:
-    """Bytes that aren't UTF-8 are replaced, since JSON can't carry them."""
+    """Selects the variables that affect jobs. Bytes that aren't UTF-8 are replaced, since JSON can't carry them."""
     names = sorted(filter(_RELEVANT.fullmatch, environ))
     return {name: environ[name].encode(errors="replace").decode() for name in names}
 

@@ -86,7 +86,7 @@ class _Packed(Struct):
 
 
 def pack_nodes(nodes: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """The keys of the document: `nodes`, whose `environment` is now an index, `environments` and `device_ids`."""
+    """Returns the document's keys `nodes`, whose `environment` is now an index, `environments` and `device_ids`."""
     numbers: dict[bytes, int] = {}
     ids: dict[str, _Ids] = {}
     packed = []
@@ -102,7 +102,7 @@ def pack_nodes(nodes: Iterable[dict[str, Any]]) -> dict[str, Any]:
 
 
 def unpack_nodes(document: dict[str, Any]) -> dict[str, Any]:
-    """The document with each node's whole environment. Raises ValueError."""
+    """Returns the document with each node's whole environment. Raises ValueError."""
     if "environments" not in document:
         return document
     packed, nodes = msgspec.convert(document, _Packed), []

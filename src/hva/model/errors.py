@@ -16,7 +16,7 @@ class UsageError(CommandError):
 
 
 class LoadError(UsageError):
-    """Site code hung or died while it loaded. Unlike a typo, that may be the machine's doing."""
+    """A hang or crash of site code while it loads. Unlike a typo, that may be the machine's doing."""
 
 
 class OutputError(CommandError):
@@ -28,11 +28,11 @@ class LaunchError(CommandError):
 
 
 class DeviceInUseError(LaunchError):
-    """Another run holds a device's lock, or other work keeps it busy. Nothing is known to be wrong with it."""
+    """A device that another run has locked, or that other work keeps busy. Nothing is known to be wrong with it."""
 
 
 def near_misses(word: str, known: Iterable[str]) -> str:
-    """A suffix for a message that suggests what was meant; empty if nothing is close."""
+    """Returns a suffix for a message that suggests what was meant; empty if nothing is close."""
     from difflib import get_close_matches
 
     spellings = {name.lower(): name for name in known}

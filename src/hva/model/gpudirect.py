@@ -19,7 +19,7 @@ def id_of(family: str, memory: Memory, route: Route) -> str:
 
 
 def subject_of(check_id: str) -> tuple[str, str] | None:
-    """The memory and the route that a check of the category is about, if it is about one of each."""
+    """Returns the memory and the route that a check of the category is about, if it is about one of each."""
     if check_id == VIRTUAL_MEMORY_CHECK:
         return "virtual", "dmabuf_v1"
     _, *subject = check_id.split("__")

@@ -8,7 +8,7 @@ HOST_NAME = re.compile(r"[A-Za-z0-9_:][A-Za-z0-9_.:%+-]{0,252}")
 
 
 def fold_hosts(hosts: Iterable[str]) -> str:
-    """The shortest way to write them, sorted. Slurm and `-hosts` both read it."""
+    """Folds host names into their shortest sorted list. Slurm and `-hosts` both read it."""
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
     names = dict.fromkeys(hosts)

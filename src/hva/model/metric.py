@@ -90,7 +90,7 @@ class Metric(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def size_label(self) -> str:
-        """As keys spell it: `64KiB`. Empty if it has no size."""
+        """Returns the size as keys spell it, such as `64KiB`; empty if the metric has none."""
         return "" if self.size is None else format_size(self.size, "")
 
     @property
@@ -99,7 +99,7 @@ class Metric(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def higher_is_better(self) -> bool | None:
-        """None for an unknown unit."""
+        """Tells whether a higher value is better; None for an unknown unit."""
         return {"GB/s": True, "us/op": False}.get(self.unit)
 
 

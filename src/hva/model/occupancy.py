@@ -37,7 +37,7 @@ class GpuProcess(Struct, frozen=True):
 
 
 class GpuLoad(Struct, frozen=True, kw_only=True):
-    """None for what the driver doesn't tell."""
+    """The load on one GPU. A field is None if the driver doesn't report it."""
 
     percent: int | None = None
     # Bytes in use.
@@ -46,7 +46,7 @@ class GpuLoad(Struct, frozen=True, kw_only=True):
 
 
 class Occupancy(Struct, frozen=True):
-    """Of a host's GPUs, by ordinal: what keeps each busy one so, and those whose load can't be read."""
+    """The reason why each busy GPU of a host is busy, and the GPUs whose load can't be read, by ordinal."""
 
     busy: dict[int, str] = {}
     unknown: tuple[int, ...] = ()

@@ -14,7 +14,7 @@ class Switch(Struct, frozen=True):
 
 
 class PciPath(Struct, frozen=True, kw_only=True):
-    """Where a device hangs in the PCI tree."""
+    """A device's place in the PCI tree."""
 
     # Every bridge above the device, from the root port down.
     bridges: tuple[str, ...] = ()
@@ -29,7 +29,7 @@ class PciPath(Struct, frozen=True, kw_only=True):
 
 
 class Partition(Struct, frozen=True, kw_only=True):
-    """What a runtime lists as one device: a whole GPU, an AMD partition or a MIG instance."""
+    """One device as a runtime lists it: a whole GPU, an AMD partition or a MIG instance."""
 
     # AMD puts the partition's number where the PCI function is.
     bdf: str
@@ -84,7 +84,7 @@ class Gid(Struct, frozen=True, kw_only=True):
 
     @property
     def address(self) -> str:
-        """The IP address that it stands for, as `ip` prints it."""
+        """Returns the GID's IP address, as `ip` prints it."""
         address = IPv6Address(self.value)
         return str(address.ipv4_mapped or address)
 

@@ -10,7 +10,7 @@ _UNITS = {"GiB": GiB, "MiB": MiB, "KiB": KiB}
 
 
 def format_size(size: int, space: str = " ") -> str:
-    """The size in the largest unit that divides it."""
+    """Formats a size in the largest unit that divides it."""
     for name, unit in _UNITS.items():
         if size and size % unit == 0:
             return f"{size // unit}{space}{name}"
@@ -18,7 +18,7 @@ def format_size(size: int, space: str = " ") -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """Rounded down, in the largest unit of which it has two."""
+    """Formats a duration, rounded down, in the largest unit of which it has two."""
     name, unit = next(((name, unit) for name, unit in (("h", 3600), ("min", 60)) if seconds >= 2 * unit), ("s", 1))
     return f"{max(int(seconds // unit), 0)} {name}"
 

@@ -84,7 +84,7 @@ def side_by_side(loads: dict[str, Lap], seconds: float) -> dict[str, int]:
 
 
 def _memory(gpu: Gpu) -> Lap:
-    """Half the usual share, since the other GPUs' burns put their peer buffers here."""
+    """Returns the memory load. It takes half the usual share, since other GPUs' burns put their peer buffers here."""
     memory = MemoryUnderTest(_own(gpu), gpu.trial.settings.config.memtest_share / 2)
 
     def lap(pattern: Pattern) -> None:
@@ -95,7 +95,7 @@ def _memory(gpu: Gpu) -> Lap:
 
 
 def _compute(gpu: Gpu) -> Lap:
-    """So many rounds that a GPU spends longer on the kernel than the host does on its results."""
+    """Returns the compute load, with enough rounds that the kernel takes longer than the host's comparison."""
     from hva.kit.gpu.numerics import Replicas, rounded_product
 
     replicas = Replicas(_own(gpu), rounded_product(gpu, rounds=1 if gpu.stands_in else gpu.size(4 * MiB) // 4096))
@@ -131,5 +131,5 @@ def _rdma_loopback(nic: Nic) -> Lap:
 
 
 def _own(gpu: Gpu) -> Gpu:
-    """The same GPU, for another thread: the buffers of one `Gpu` share their staging memory."""
+    """Returns the same GPU, for another thread: the buffers of one `Gpu` share their staging memory."""
     return gpu.other(gpu.ordinal)

@@ -20,7 +20,7 @@ CATEGORY = "gpu/device"
 
 
 def _expect_to_work(gpu: Gpu, what: str) -> None:
-    """Everything that it uses is new, and gone again when it returns."""
+    """Runs a kernel with a new module, buffer and stream, and frees all three."""
     with gpu.trial.scope():
         target, stream = gpu.alloc(gpu.size(4 * KiB)), gpu.stream()
         stream.launch(gpu.module().kernel("write_indices"), target, target.words, 1)

@@ -122,7 +122,7 @@ def queued_memset_sets_its_range(gpu: Gpu) -> None:
 
 
 def _expect_memsets(gpu: Gpu, memset: Callable[[Buffer, int], None]) -> None:
-    """Zeros, and then another byte with both ends unaligned, which drivers split into three fills."""
+    """Sets zeros, and then another byte with both ends unaligned, which drivers split into three fills."""
     target = gpu.alloc(gpu.size(4 * KiB))
     memset(target, 0)
     target.expect(ZEROS)

@@ -60,7 +60,7 @@ def devices_keep_their_identity(gpu: Gpu) -> None:
 
 
 def _expect_current_device_to_stick(gpu: Gpu) -> None:
-    """HIP can choose any device for free. CUDA would have to start a context on each, so it shows only ours."""
+    """Reads the current device back. HIP tries every device; CUDA would need a context on each, so it tries ours."""
     context = gpu.context
     expect_equal(context.get("device_current", OUT), context.driver.device(gpu.ordinal), "the current device")
     if gpu.api == "hip":
@@ -71,7 +71,7 @@ def _expect_current_device_to_stick(gpu: Gpu) -> None:
 
 
 def _expect_addresses_to_lead_back(gpu: Gpu) -> None:
-    """Partitions of one GPU may share an address, and then it leads to any of them."""
+    """Looks each GPU up by its PCI address. Partitions may share an address, which then leads to any of them."""
     driver = gpu.context.driver
     addresses = {driver.device(ordinal): device.bdf for ordinal, device in enumerate(gpu.runtime.devices)}
     for address in addresses.values():
@@ -161,7 +161,7 @@ def entry_points_resolve_or_are_properly_absent(gpu: Gpu, meter: Meter) -> None:
 
 
 def _resolve(driver: Driver, name: str) -> int | None:
-    """The address, or None for a proper absence. CUDA reports one with success, and HIP with an error."""
+    """Returns the function's address, or None if it is absent. CUDA reports that with success, HIP with an error."""
     major, minor = driver.version
     symbol, version = (
         (f"hip{name}", 100 * major + minor) if driver.vendor == "hip" else (f"cu{name}", 1000 * major + 10 * minor)

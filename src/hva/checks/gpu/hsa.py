@@ -39,7 +39,7 @@ def _kind(hsa: Hsa, agent: Handle) -> int:
 
 
 def _coarse_host_pools(hsa: Hsa) -> list[Handle]:
-    """Only a pool of the global segment has flags."""
+    """Returns the CPUs' coarse-grained pools. Only a pool of the global segment has flags."""
     cpus = [agent for agent in _listed(hsa, "hsa_agents") if _kind(hsa, agent) == names.HSA_DEVICE_TYPE_CPU]
     return [
         pool

@@ -79,7 +79,7 @@ def _exporter(gpu: Gpu) -> None:
 
 
 def _try_the_other_mode(gpu: Gpu, child: Child) -> None:
-    """ROCm has two ways to export, and an image may force the one that the host's kernel driver lacks."""
+    """Retries the export in ROCm's other IPC mode: an image may force the one that the kernel driver lacks."""
     present = os.environ.get(_LEGACY, "")
     for value in {"0": "1", "1": "0"}.get(present, "01"):
         with suppress(DriverError):
@@ -138,7 +138,7 @@ def processes_on_every_gpu_open_each_others_buffers(
 
 
 def _teams(gpu: Gpu, dense: bool) -> list[list[int]]:
-    """The GPU of each process of each team. A crowd tries the driver, not the GPU, so any few GPUs will do for it."""
+    """Returns the GPU of each process of each team. The dense check stresses the driver, so a few GPUs will do."""
     ordinals = _mutual_peers(gpu)
     if not dense:
         return [ordinals]
@@ -153,7 +153,7 @@ def _scaled(gpu: Gpu, count: int) -> int:
 
 
 def _mutual_peers(gpu: Gpu) -> list[int]:
-    """This GPU, and as many others as can all reach each other."""
+    """Returns this GPU, and as many others as can all reach each other."""
     chosen = [gpu.ordinal]
     for candidate in peers_of(gpu):
         if all(can_access(gpu, candidate, each) and can_access(gpu, each, candidate) for each in chosen):
@@ -164,7 +164,7 @@ def _mutual_peers(gpu: Gpu) -> list[int]:
 
 
 def _exchange(teams: Sequence[Sequence[Process]], turn: int) -> list[float]:
-    """One round. Each rank opens the buffers of the next few in its team. Returns each one's time for an export."""
+    """Has each rank open the buffers of the next few in its team. Returns each rank's time for an export."""
     ranks = [rank for team in teams for rank in team]
     tags = {rank: 1 + (turn * len(ranks) + index) * len(_BLOCKS) for index, rank in enumerate(ranks)}
     for rank in ranks:
@@ -183,7 +183,7 @@ def _exchange(teams: Sequence[Sequence[Process]], turn: int) -> list[float]:
 
 
 def _rank(gpu: Gpu, parent: Parent, block: int) -> None:
-    """Each round starts with the tag of its first pattern. 0 ends them."""
+    """Runs one child's rounds. Each starts with the tag of its first pattern, and a tag of 0 ends them."""
     while tag := parent.receive(int):
         with gpu.trial.scope():
             bases = [_marked(gpu, blocks * block, Pattern(tag + index)) for index, blocks in enumerate(_BLOCKS)]

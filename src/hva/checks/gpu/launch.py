@@ -68,7 +68,7 @@ def kernel_gets_the_shared_memory_it_opts_in_to(gpu: Gpu) -> None:
 
 
 def _opt_in_limit(context: Context) -> int:
-    """AMD GPUs have nothing more to opt in to, and HIP may refuse the question."""
+    """Returns the most shared memory that a kernel can opt in to, or 0: HIP has none, and may refuse the query."""
     limit, driver = ctypes.c_int(), context.driver
     args = ctypes.pointer(limit), driver["shared_per_block_opt_in"], driver.device(context.ordinal)
     with falls_back("HIP has nothing to opt in to" if context.api == "hip" else ""):
@@ -79,7 +79,7 @@ def _opt_in_limit(context: Context) -> int:
 
 
 def _expect_tiles_reversed(gpu: Gpu, kernel: Kernel, shared: int) -> None:
-    """Every word passes through shared memory, from one thread to another. The last tile is short if it can be."""
+    """Passes every word through shared memory, from one thread to another. The last tile is short if it can be."""
     size, tile = max(shared, gpu.size(4 * shared + 12)), shared // 4
     source, target, stream = gpu.alloc(size, Pattern(1)), gpu.alloc(size), gpu.stream()
     stream.launch(kernel, target, source, source.words, tile, blocks=2, shared=shared)
@@ -166,13 +166,13 @@ class _GridBarriers:
         self._launched += 1
 
     def expect(self) -> None:
-        """Each block has its neighbour's number."""
+        """Verifies that each block got its neighbour's number."""
         passed = (indices(self._blocks - 1, (n << 16) + 1) + indices(1, n << 16) for n in range(self._launched))
         self._out.expect(b"".join(passed), "what blocks that run side by side passed each other")
 
 
 def _expect_refusal(gpu: Gpu, kernel: Kernel, blocks: int, what: str, code: int | None = None) -> None:
-    """The refusal shows that the driver has read the attribute."""
+    """Verifies that the launch is refused, which shows that the driver has read the attribute."""
     stream, driver = gpu.stream(), gpu.context.driver
     try:
         stream.launch(kernel, blocks=blocks)
@@ -287,7 +287,7 @@ def linked_variable_is_shared_with_its_kernels(gpu: Gpu) -> None:
 
 
 def _copy_symbol(gpu: Gpu, host: Buffer, to_device: bool) -> None:
-    """CUDA's runtime asks the driver for the variable's address, and makes an ordinary copy."""
+    """Copies to or from the variable. CUDA's runtime asks the driver for its address, and makes an ordinary copy."""
     context, unit = gpu.context, binary(gpu)
     if not isinstance(unit, FatBinary):
         variable = gpu.borrow(*context.get("symbol_address", OUT, OUT, unit.handle, b"module_words"))

@@ -90,7 +90,7 @@ def mapped_host_memory_is_never_stale(gpu: Gpu, allocate: Callable[..., Buffer],
 
 
 def _expect_kernels_to_share(gpu: Gpu, shared: Buffer) -> None:
-    """Each side reads what the other wrote. The second round finds what a cache has kept from the first."""
+    """Has the host and a kernel each read what the other wrote. The second round finds stale data in a cache."""
     seen, stream = gpu.alloc(shared.size), gpu.stream()
     for turn in (1, 2):
         shared.fill(Pattern(turn))

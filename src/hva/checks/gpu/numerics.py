@@ -71,7 +71,7 @@ def gpus_of_a_model_give_the_same_bits(gpu: Gpu) -> None:
 
 
 def _models(gpu: Gpu) -> list[list[int]]:
-    """The ordinals of each model that the host has more than one of."""
+    """Returns the ordinals of each model that the host has more than one of."""
     models: dict[object, list[int]] = {}
     for ordinal, device in enumerate(gpu.runtime.devices):
         models.setdefault((device.name, device.arch), []).append(ordinal)
@@ -79,7 +79,7 @@ def _models(gpu: Gpu) -> list[list[int]]:
 
 
 def _compare(gpu: Gpu, ordinals: list[int]) -> list[str]:
-    """One block speaks for each GPU; the other checks hold a GPU's units to each other. No failure hides another."""
+    """Compares one block of each GPU, and returns every complaint. Other checks compare a GPU's own units."""
     from hva.kit.gpu.numerics import Replicas, rounded_product
     from hva.kit.numbers import difference
 

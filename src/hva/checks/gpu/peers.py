@@ -32,12 +32,12 @@ _all_pairs = partial(check, scope="host", timeout_s=120)
 
 
 def _pattern(one: Gpu, other: Gpu, turn: int = 0) -> Pattern:
-    """Each pair has its own, or what an earlier one left in reused memory could pass."""
+    """Returns the pair's own pattern, so that data which an earlier pair left in reused memory can't pass."""
     return Pattern((one.ordinal * len(one.runtime.devices) + other.ordinal) * 2 + turn)
 
 
 def _rounds(gpu: Gpu, wanted: int) -> int:
-    """A host with more than eight GPUs, or partitions, gets fewer for each pair."""
+    """Returns the rounds for each pair, which are fewer on a host with more than eight GPUs or partitions."""
     return gpu.rounds(min(wanted, wanted * _EIGHT_GPUS // len(every_pair(gpu))))
 
 

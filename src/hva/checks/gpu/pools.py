@@ -83,7 +83,7 @@ def _pool(gpu: Gpu) -> int:
 
 @contextmanager
 def _allocated(gpu: Gpu, stream: Stream, pool: int | None, size: int) -> Iterator[Buffer]:
-    """Only the stream may touch it, until the host has waited for that. The stream frees it, with no wait."""
+    """Yields stream-ordered memory, which the stream frees with no wait. The host must wait before it touches it."""
     op, source = ("alloc_async", []) if pool is None else ("pool_alloc", [pool])
     buffer = gpu.borrow(gpu.context.get(op, OUT, size, *source, stream.handle), size)
     with gpu.trial.scope():
@@ -92,7 +92,7 @@ def _allocated(gpu: Gpu, stream: Stream, pool: int | None, size: int) -> Iterato
 
 
 def _expect_relays(gpu: Gpu, stream: Stream, pool: int | None) -> None:
-    """Data passes through one allocation after another. The second may be the first again, still in use."""
+    """Passes data through two allocations in turn. The second may reuse the first while that is still in use."""
     size, copy = gpu.size(1 * MiB), gpu.kernel("copy_words")
     relays = [(pattern, gpu.alloc(size, pattern), gpu.alloc(size)) for pattern in (Pattern(1), Pattern(2))]
     for _, source, target in relays:

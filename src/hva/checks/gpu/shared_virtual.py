@@ -155,7 +155,7 @@ def _touch(gpu: Gpu, buffer: Buffer) -> None:
 
 
 def _expect_no_leak(vmm: Vmm, use: Callable[[int, Buffer], None]) -> None:
-    """Free memory is the whole GPU's figure. A leak takes from it in every series, which no other user keeps up."""
+    """Fails if free memory falls in every series of cycles. Other users change it too, but not so steadily."""
     gpu = vmm.gpu
     size = fitting(gpu, 256 * MiB, copies=1 + _SERIES * _CYCLES, least=_LEAST_CYCLE) - with_guards(0)
     slack = max(_SLACK, 2 * vmm.granularity())

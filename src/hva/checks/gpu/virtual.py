@@ -156,7 +156,7 @@ def the_rdma_attribute_tells_the_truth(gpu: Gpu, meter: Meter) -> None:
 
 @need("gpu.vmm.nic")
 def _a_nic_reaches_it(gpu: Gpu, nic: Nic) -> Unmet | None:
-    """Only CUDA's peer-memory module takes virtual memory."""
+    """Requires a route to virtual memory. Of the peer-memory modules, only CUDA's takes it."""
     return why_unreachable(gpu, nic, "virtual", "dmabuf_v1" if gpu.api == "hip" else None)
 
 
@@ -204,7 +204,7 @@ def _export_each(gpu: Gpu, buffers: list[Buffer]) -> None:
 
 
 def _expect_a_nic_to_write(gpu: Gpu, buffers: list[Buffer]) -> None:
-    """All are registered before any is written, and written before any is read."""
+    """Registers all the buffers, then has the NIC write to all, and then reads all."""
     if unmet := USABLE_NIC.judge(gpu.trial) or _a_nic_reaches_it.judge(gpu.trial):
         gpu.trial.note(f"no NIC took part: {unmet.reason}")
         return

@@ -43,7 +43,7 @@ def regions_come_and_go_under_traffic(gpu: Gpu, nic: Nic, meter: Meter) -> None:
 
 
 def _withdraw_in_flight(nic: Nic, qp: Qp, source: HostRegion, target: GpuRegion) -> None:
-    """A write that races with the call may end either way. Once the call has returned, none may arrive."""
+    """Deregisters a region under writes. Those in flight may end either way; no later one may arrive."""
     racing = qp.post(*[write(source, target.remote).refused(*Status)] * _IN_FLIGHT)
     nic.free(target.handle)
     target.fill(POISON)

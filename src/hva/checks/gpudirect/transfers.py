@@ -62,7 +62,7 @@ def memory_crosses_the_fabric(gpu: Gpu, nic: Nic, peer: Peer, meter: Meter, memo
 
 
 def _message(ours: GpuRegion, theirs: Remote, tag: int, as_one: bool) -> list[Work]:
-    """As NCCL sends: a large message is a plain write, and an empty one behind it carries the immediate."""
+    """Returns NCCL's requests: a large message is a plain write, followed by an empty one with the immediate."""
     if as_one:
         return [write(ours, theirs, _IMMEDIATE + tag)]
     return [write(ours, theirs).unsignalled(), write((), theirs, _IMMEDIATE + tag)]
@@ -95,7 +95,7 @@ for _memory, _route in product(_MATRIX_MEMORY, _MATRIX_ROUTES):
 
 
 def _in_and_out(qp: Qp, host: HostRegion, region: GpuRegion, tag: int = 1) -> None:
-    """Each way by itself, with host memory at the other end, so that a failure says which way is broken."""
+    """Writes to the GPU and from it separately, against host memory, so that a failure names the direction."""
     host.fill(Pattern(tag))
     qp.run(write(host, region.remote))
     region.expect(Pattern(tag), f"what the NIC wrote to {region}")

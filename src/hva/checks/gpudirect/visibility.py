@@ -103,7 +103,7 @@ def ANOTHER_NIC(gpu: Gpu, nic: Nic) -> Unmet | None:
 
 
 def _across(gpu: Gpu, nic: Nic, peer: Peer) -> Domain:
-    """The initiator follows the target to its rail, because a fabric needn't connect one rail to another."""
+    """Opens the other NIC. The initiator takes the target's rail, since a fabric needn't connect its rails."""
     nic_port = next_nearest(gpu, nic)
     if isinstance(nic_port, Unmet):
         raise NotCovered(nic_port.reason)

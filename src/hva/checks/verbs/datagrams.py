@@ -94,7 +94,7 @@ def _pass_datagram(
     tries: int,
     with_header: bool = False,
 ) -> tuple[Wc, bytes] | None:
-    """Both ranks call it. The receiver gets the completion and the header."""
+    """Sends one datagram between the ranks, which both call this. Returns the completion and header to the receiver."""
     if peer.rank == sender:
         to = Destination(nic.address_handle(other.address, with_header=with_header), other.number)
         work = send(nic.region(size, Pattern(tag)), immediate=tag, to=to)
@@ -115,7 +115,7 @@ def expect_source(nic: Nic, completion: Wc, number: int) -> None:
 
 
 def _ask_until_it_arrives(nic: Nic, peer: Peer, arrival: PostedRequest, tries: int) -> Wc:
-    """A healthy fabric may lose a datagram, so each try but the last is given only a second."""
+    """Asks for the datagram until it arrives. A healthy fabric may lose one, so all tries but the last get 1 s."""
 
     def arrived() -> object:
         nic.cq.poll()

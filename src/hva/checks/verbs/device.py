@@ -110,7 +110,7 @@ def every_active_port_carries_a_loopback(nic: Nic) -> None:
 
 
 def spare_ports(fabric: Fabric) -> list[NicPort]:
-    """A card that serves as plain Ethernet, with RoCE turned off, is still listed and ACTIVE."""
+    """Returns the ports that serve as plain Ethernet. With RoCE turned off, they are still listed and ACTIVE."""
     return [
         nic_port
         for nic_port in fabric.ports
@@ -119,7 +119,7 @@ def spare_ports(fabric: Fabric) -> list[NicPort]:
 
 
 def _loop_through(nic: Nic, nic_port: NicPort) -> bool:
-    """False for a port that is not ours to try."""
+    """Writes through a loopback on the port. Returns False for a port that is withheld or has no verbs."""
     domain: Domain = nic
     if nic_port != nic.sysfs:
         gid_index = gid.index if (gid := job_gid(nic_port.port, nic.trial.facts.topology.environ)) else -1

@@ -48,7 +48,7 @@ def edge_sizes_are_exact(nic: Nic, peer: Peer, how: Opcode) -> None:
 
 
 def _edge_slots(mtu: int) -> tuple[list[tuple[int, int]], int]:
-    """The offset and size of each transfer, aligned and not, with room between them; and where the last ends."""
+    """Returns the offset and size of each transfer, aligned and not, with gaps between; and where the last ends."""
     slots, offset = [], 0
     for size in (0, 1, mtu - 1, mtu, mtu + 1, 3 * mtu, 3 * mtu + 7):
         for misalignment in (0, 5):
@@ -107,7 +107,7 @@ def inline_limit_is_kept_to_the_byte(nic: Nic) -> None:
 
 
 def _write_inline(nic: Nic, qp: Qp, target: Remote, size: int, tag: int) -> None:
-    """From memory that has no key, and that is wiped as soon as the request is posted."""
+    """Writes inline from unregistered memory, and wipes that memory as soon as the request is posted."""
     pages = Pages(nic.trial, size, misalignment=0)
     source = HostRegion(pages.pointer, size, lkey=0, rkey=0, handle=0, pages=pages, origin=pages.pointer)
     source.fill(Pattern(tag))

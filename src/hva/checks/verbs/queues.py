@@ -75,7 +75,7 @@ def _connected_to_itself(domain: Domain, inline: int) -> Qp:
 
 
 def _inline_room(nic: Nic) -> int:
-    """No query gives the limit, and some NICs refuse a queue pair that asks for 64."""
+    """Returns 64, or 8 if the NIC refuses a queue pair with 64 inline bytes. No query gives the limit."""
     try:
         with falls_back("8 inline bytes will do"):
             nic.fresh_qp(Shape(inline=64))

@@ -31,7 +31,7 @@ _NO_ERROR_STATE, _NO_RESET = drop("modify_qp.err"), drop("modify_qp.reset")
 
 
 def _on_soft_roce(nic: Nic, status: Status) -> list[Status]:
-    """An error that Linux 6.12's Soft-RoCE gives instead of the specification's. No other NIC may."""
+    """Allows the error that Linux 6.12's Soft-RoCE gives instead of the specification's. No other NIC may give it."""
     return [status] if nic.port.limits.vendor_id in SOFT_ROCE else []
 
 
@@ -186,7 +186,7 @@ def reset_loopback_carries_data_again(nic: Nic) -> None:
 
 @need("events for access errors")
 def ACCESS_EVENTS(nic: Nic) -> Unmet | None:
-    """No attribute tells. These two are known to report a wrong key only in the sender's completion."""
+    """Excludes the two NICs that report a wrong key only in the sender's completion. No attribute shows this."""
     return unless_nic_has(nic, nic.port.limits.vendor_id not in (*PENSANDO, *SOFT_ROCE), "event for an access error")
 
 

@@ -94,7 +94,7 @@ def region_is_reached_by_its_iova(nic: Nic, peer: Peer, meter: Meter) -> None:
 
 
 class ForkSafeNic(Nic):
-    """`ibv_fork_init` counts only before the process's first use of a device."""
+    """A NIC that is opened after `ibv_fork_init`, which counts only before the process's first use of a device."""
 
     def __init__(self, trial: Trial) -> None:
         VERBS.call("fork_init")
@@ -114,7 +114,7 @@ def regions_survive_a_fork(nic: ForkSafeNic) -> None:
 
 
 def _fork_an_idle_child(trial: Trial) -> None:
-    """A child that only holds on to its share of our pages until the check ends."""
+    """Forks a child that only keeps its share of our pages until the check ends."""
     reading, writing = os.pipe()
     child = os.fork()
     if child == 0:

@@ -30,7 +30,7 @@ NULL_STREAM = 0
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What a device says of itself, beyond its identity."""
+    """The limits and features that a device reports."""
 
     compute_units: int
     max_block: int
@@ -46,7 +46,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Copy:
-    """`memcpy`, or `memcpy_async` on a stream. The host's side is pageable, pinned or registered memory."""
+    """A copy: `memcpy`, or `memcpy_async` on a stream. The host's side is pageable, pinned or registered memory."""
 
     target: int
     source: int
@@ -58,7 +58,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class Memset:
-    """`memset`, or `memset_async` on a stream."""
+    """A fill: `memset`, or `memset_async` on a stream."""
 
     target: int
     byte: int
@@ -67,7 +67,7 @@ class Memset:
 
 @dataclass(frozen=True)
 class Launch:
-    """`launch`, in one dimension. `shared` is each block's dynamic shared memory, in bytes."""
+    """A `launch` in one dimension. `shared` is each block's dynamic shared memory, in bytes."""
 
     function: int
     blocks: int
@@ -88,7 +88,7 @@ class Submission(NamedTuple):
 
 
 class _Submitting(threading.local):
-    """What a thread is handing to the driver, so that a fault need not decode each vendor's arguments."""
+    """The work that a thread is submitting, kept so that a fault need not decode each vendor's arguments."""
 
     current: Submission | None = None
     # What a `reorder` fault has held back, until more work has gone to the same stream.
@@ -115,39 +115,39 @@ class Backend(ABC):
 
     @abstractmethod
     def limits(self) -> Limits:
-        """`device_attribute`."""
+        """Queries the device's limits (`device_attribute`)."""
 
     @abstractmethod
     def alloc(self, size: int) -> int:
-        """`alloc`: device memory."""
+        """Allocates device memory."""
 
     @abstractmethod
     def free(self, address: int) -> None:
-        """`free`, of device or managed memory."""
+        """Frees device or managed memory."""
 
     @abstractmethod
     def alloc_pinned(self, size: int) -> int:
-        """`alloc_pinned`: the host's address of page-locked memory, which is mapped if the device has that feature."""
+        """Returns the host's address of new page-locked memory, which is mapped if the device has that feature."""
 
     @abstractmethod
     def free_pinned(self, address: int) -> None:
-        """`free_pinned`."""
+        """Frees page-locked memory."""
 
     @abstractmethod
     def alloc_managed(self, size: int) -> int:
-        """`alloc_managed`: one address for both sides. The host may touch it while the device is idle."""
+        """Allocates memory with one address for both sides. The host may touch it while the device is idle."""
 
     @abstractmethod
     def register(self, address: int, size: int) -> None:
-        """`host_register`: pins and maps whole pages that the host already has."""
+        """Pins and maps whole pages that the host already has (`host_register`)."""
 
     @abstractmethod
     def unregister(self, address: int) -> None:
-        """`host_unregister`."""
+        """Undoes `register` (`host_unregister`)."""
 
     @abstractmethod
     def device_address(self, address: int) -> int:
-        """`device_address`: where kernels find the pinned or registered allocation that starts at `address`."""
+        """Returns the address at which kernels find the pinned or registered allocation that starts at `address`."""
 
     def submit(self, work: Work, stream: int | None = None) -> None:
         """Queues the work on a stream, or with None makes the synchronous call.
@@ -182,60 +182,60 @@ class Backend(ABC):
 
     @abstractmethod
     def stream_create(self) -> int:
-        """`stream_create`: an in-order stream that doesn't wait for NULL_STREAM."""
+        """Creates an in-order stream that doesn't wait for NULL_STREAM."""
 
     @abstractmethod
     def stream_destroy(self, stream: int) -> None:
-        """`stream_destroy`."""
+        """Destroys the stream."""
 
     @abstractmethod
     def stream_wait(self, stream: int) -> None:
-        """`stream_wait`: returns when all its work is done."""
+        """Waits until all the stream's work is done."""
 
     @abstractmethod
     def stream_done(self, stream: int) -> bool:
-        """`stream_query`. Never blocks."""
+        """Tells whether all the stream's work is done, without blocking (`stream_query`)."""
 
     @abstractmethod
     def stream_wait_event(self, stream: int, event: int) -> None:
-        """`stream_wait_event`: the stream's later work waits for the event's last record. The host doesn't."""
+        """Makes the stream's later work wait for the event's last record. The host doesn't wait."""
 
     @abstractmethod
     def stream_call(self, stream: int, function: Callable[[], object]) -> None:
-        """`host_func`: calls the function after the stream's earlier work, and holds its later work meanwhile."""
+        """Calls the function after the stream's earlier work, and holds its later work meanwhile (`host_func`)."""
 
     @abstractmethod
     def event_create(self, timing: bool) -> int:
-        """`event_create`."""
+        """Creates an event."""
 
     @abstractmethod
     def event_destroy(self, event: int) -> None:
-        """`event_destroy`."""
+        """Destroys the event."""
 
     @abstractmethod
     def event_record(self, event: int, stream: int) -> None:
-        """`event_record`."""
+        """Records the event behind the stream's queued work."""
 
     @abstractmethod
     def event_wait(self, event: int) -> None:
-        """`event_wait`."""
+        """Waits for the event's last record."""
 
     @abstractmethod
     def event_done(self, event: int) -> bool:
-        """`event_query`. Never blocks."""
+        """Tells whether the event's last record is reached, without blocking (`event_query`)."""
 
     @abstractmethod
     def event_elapsed(self, start: int, end: int) -> float:
-        """`event_elapsed`: the seconds between two completed timing events, by the device's clock."""
+        """Returns the seconds between two completed timing events, by the device's clock."""
 
     @abstractmethod
     def module_load(self, image: bytes) -> int:
-        """`module_load`, of an image from `drivers.gpu.kernels`."""
+        """Loads an image from `drivers.gpu.kernels`."""
 
     @abstractmethod
     def module_unload(self, module: int) -> None:
-        """`module_unload`."""
+        """Unloads the module."""
 
     @abstractmethod
     def module_function(self, module: int, name: str) -> int:
-        """`module_function`: a kernel, valid until its module is unloaded."""
+        """Returns a kernel's handle, which is valid until its module is unloaded."""

@@ -50,7 +50,7 @@ class _Attempt:
 
 
 def detect(backend: BackendName | None, allow_cpu: bool, topology: Topology) -> GpuRuntime:
-    """`backend` is the operator's choice, if there is one."""
+    """Chooses the back end and lists its devices, with no context. `backend` is the operator's choice, if any."""
     if backend in ("sim-hip", "sim-cuda"):
         simulated = _try(backend)
         return _runtime(simulated, None if simulated.devices else simulated.broken())
@@ -92,7 +92,7 @@ def _on_machine_with_gpus(backend: BackendName, allow_cpu: bool, topology: Topol
 
 
 def _on_machine_without_gpus(backend: BackendName | None) -> GpuRuntime:
-    """The files may not be all there is: a sandbox can hide the PCI bus and still pass a GPU through."""
+    """Asks the drivers all the same: a sandbox can hide the PCI bus and still pass a GPU through."""
     candidates: tuple[BackendName, ...] = (backend,) if backend else ("cuda", "hip", "opencl")
     for candidate in candidates:
         attempt = _try(candidate)
@@ -190,7 +190,7 @@ def connect(runtime: GpuRuntime, ordinal: int) -> Backend:
 
 
 def find_rocm(hip: Driver | None) -> Rocm:
-    """The first source that answers. The loaded runtime's own tree leads: a machine may have several."""
+    """Returns ROCm's version and path. The loaded runtime's own tree comes first: a machine may have several."""
     tree, reported = _loaded_runtime(hip) if hip else (None, None)
     return (
         _from_tree(tree, "runtime_info")
@@ -202,7 +202,7 @@ def find_rocm(hip: Driver | None) -> Rocm:
 
 
 def _loaded_runtime(hip: Driver) -> tuple[str | None, str | None]:
-    """The tree that the library was loaded from, and the version that it reports."""
+    """Returns the tree that the library was loaded from, and the version that it reports."""
     try:
         version = ".".join(map(str, hip.release))
     except (LibraryError, DriverError):

@@ -37,7 +37,7 @@ class Handle(Structure):
 
 
 class hsa_amd_pointer_info_t(Structure):
-    """HSA fills no more than `size` says, so later releases' fields do no harm."""
+    """HSA's record of a pointer. HSA fills no more than `size` says, so later releases' fields do no harm."""
 
     _fields_ = (
         ("size", c_uint32),
@@ -105,13 +105,13 @@ class Hsa:
         self.table.effects = lies(self.table, not_ready=HsaStatus.ERROR)
 
     def get(self, op: str, *args: Any) -> Any:
-        """As HIP's `Driver.get`."""
+        """Makes a call with `OUT` results, as HIP's `Driver.get` does."""
         return results_of(self.table, op, args)
 
 
 @cache
 def load(backend: str) -> Hsa:
-    """The process's one runtime for `hip` or `sim-hip`. It counts its users, so HIP's use of it is undisturbed."""
+    """Returns the process's one runtime for `hip` or `sim-hip`. HSA counts its users, so HIP is undisturbed."""
     hsa = Hsa(load_hip(backend).address_of if backend == "sim-hip" else libraries.hsa().address_of)
     with spared():
         hsa.table.call("hsa_init")

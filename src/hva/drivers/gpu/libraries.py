@@ -29,7 +29,7 @@ def cuda() -> Library:
 
 
 def _in_rocm(*names: str) -> list[str]:
-    """The loader's own search comes first, as it does for the programs that this machine will run."""
+    """Adds ROCm's paths after the bare names. The loader's own search comes first, as it does for jobs."""
     tree = Path(os.environ.get("ROCM_PATH") or DEFAULT_ROCM)
     return [*names, *(str(tree / "lib" / name) for name in names)]
 

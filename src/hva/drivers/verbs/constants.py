@@ -192,7 +192,7 @@ RDMA_PS_TCP = 0x106
 
 
 def name_of(kind: type[IntEnum], value: int) -> str:
-    """For a value that came from a driver, and may be none that we know."""
+    """Returns the name of a value that came from a driver, or its number if we know no name for it."""
     try:
         return kind(value).name
     except ValueError:

@@ -13,14 +13,14 @@ from hva.drivers.verbs.effects import EFFECTS
 
 
 class _Errno(Convention):
-    """Returns 0 or an error number. Some functions and providers negate it, or return -1 and set errno."""
+    """The convention of 0 or an error number. Some functions and providers negate it, or return -1 and set errno."""
 
     def code(self, result: Any, args: Sequence[Any]) -> int:
         return (ctypes.get_errno() or errno.EIO) if result == -1 else abs(int(result))
 
 
 class _Handle(Convention):
-    """Returns a pointer, or NULL and sets errno."""
+    """The convention of a pointer, or NULL with errno set."""
 
     ctype = c_void_p
 
@@ -32,7 +32,7 @@ class _Handle(Convention):
 
 
 class _Count(Convention):
-    """Returns a count, which is negative on failure."""
+    """The convention of a count, which is negative on failure."""
 
     def code(self, result: Any, args: Sequence[Any]) -> int:
         return max(0, -int(result))
@@ -181,6 +181,6 @@ IONIC = _table(_IONIC, LIBIONIC)
 
 
 def call_by_symbol(symbol: str, args: Sequence[Any], returns_pointer: bool) -> int:
-    """For a function that the tables lack, in the library that its prefix names."""
+    """Calls a function that the tables lack, in the library that its prefix names."""
     table = {"rdma": CM, "mlx5dv": MLX5, "ionic": IONIC}.get(symbol.partition("_")[0], VERBS)
     return int(table.call_symbol(symbol, args, _HANDLE if returns_pointer else _ERRNO))

@@ -23,7 +23,7 @@ _END = 4 * KiB
 
 
 def with_guards(size: int) -> int:
-    """How much to allocate for a buffer of this size."""
+    """Returns how much to allocate for a buffer of this size and its guards."""
     return size + 2 * GUARD_SIZE
 
 
@@ -32,7 +32,7 @@ def address_of(memory: mmap.mmap) -> int:
 
 
 def host_pages(size: int) -> mmap.mmap:
-    """Ordinary memory of this process, as malloc would give it, in whole pages."""
+    """Allocates whole pages of ordinary memory, as malloc would."""
     return mmap.mmap(-1, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
 
 
@@ -40,7 +40,7 @@ class Staging:
     """The host memory through which a trial fills and reads device memory. It grows, so that its pages stay warm."""
 
     def __init__(self, pattern_kernel: Callable[[], PatternKernel | None]) -> None:
-        """`pattern_kernel` gives the way around it, for large buffers."""
+        """Takes the source of the pattern kernel, which fills and verifies large buffers without staging."""
         self.pattern_kernel = pattern_kernel
         self._memory = host_pages(mmap.PAGESIZE)
 
@@ -52,7 +52,7 @@ class Staging:
 
 @dataclass(frozen=True)
 class Buffer:
-    """Filling and reading are no part of what is checked, so no fault touches them.
+    """A range of memory. Filling and reading are not under test, so no fault touches them.
 
     They wait for no stream of the check's: a wait that the check or the driver leaves out shows as wrong data.
     """
@@ -72,7 +72,7 @@ class Buffer:
 
     @property
     def words(self) -> int:
-        """The size in the 32-bit words that kernels count."""
+        """Returns the size in the 32-bit words that kernels count."""
         return self.size // 4
 
     @property
@@ -85,7 +85,7 @@ class Buffer:
         return replace(self, address=self.address + offset, size=size, guard=None)
 
     def device_address(self) -> int:
-        """Where kernels find it."""
+        """Returns the address at which kernels find the buffer."""
         if self.kind == "pageable":
             raise ValueError("kernels can't reach pageable memory")
         if not self.on_host:
@@ -145,7 +145,7 @@ class Buffer:
         return [replace(self, address=start, size=GUARD_SIZE, guard=None) for start in starts]
 
     def _ends(self, content: Content) -> list[tuple["Buffer", Content]]:
-        """What the host handles even after a sweep: it covers a last odd word, and holds the kernel to our pattern."""
+        """Returns both ends, which the host handles too: that covers a last odd word, and checks the kernel."""
         return [
             (self.part(offset, _END), content.at(offset) if isinstance(content, Pattern) else content)
             for offset in (0, self.size - _END)
@@ -170,7 +170,7 @@ class Buffer:
             patterns.expect_guards(self.guard, before, after, what)
 
     def _seen_from_host(self, margin: int) -> int:
-        """A host address of the content, with `margin` more bytes readable on each side."""
+        """Returns a host address of the content, with `margin` more bytes readable on each side."""
         if self.kind != "device":
             return self.address
         size = self.size + 2 * margin
@@ -183,7 +183,7 @@ class Buffer:
 
 
 def copy_between(target: Buffer, source: Buffer, backend: Backend) -> Copy:
-    """The copy of all of `source`, as `backend` makes it."""
+    """Returns the copy of all of `source`, as `backend` makes it."""
     if target.size != source.size or (target.on_host and source.on_host):
         raise ValueError(f"a GPU doesn't copy {source} to {target}")
     direction: Direction = "h2d" if source.on_host else "d2h" if target.on_host else "d2d"

@@ -17,7 +17,7 @@ _FIRST_TAG = 1000
 
 
 def expect_kernels_to_use(gpu: Gpu, *buffers: Buffer) -> None:
-    """A kernel stores to each buffer, and then one loads from each. Two that share memory can't both pass."""
+    """Has a kernel store to each buffer, and then one load from each. Two that share memory can't both pass."""
     with gpu.trial.scope():
         stream, copy = gpu.stream(), gpu.kernel("copy_words")
         patterns = [Pattern(_FIRST_TAG + index) for index in range(len(buffers))]
@@ -34,7 +34,7 @@ def expect_kernels_to_use(gpu: Gpu, *buffers: Buffer) -> None:
 
 
 def read_then_overwrite(gpu: Gpu, theirs: Buffer, by_kernel: bool) -> None:
-    """An importer's part: it finds `Pattern(1)` in the exporter's buffer, and leaves `Pattern(2)`."""
+    """Verifies `Pattern(1)` in the exporter's buffer, and then writes `Pattern(2)` there."""
     ours, stream = gpu.alloc(theirs.size), gpu.stream()
 
     def move(target: Buffer, source: Buffer) -> None:

@@ -23,14 +23,14 @@ _HSA_OPS = {"v1": "dmabuf_export.v1", "v2_pcie": "dmabuf_export.v2"}
 
 
 def ipc_handle(gpu: Gpu, base: int) -> bytes:
-    """The handle of the allocation that starts at `base`."""
+    """Returns the handle of the allocation that starts at `base`."""
     handle = bytes(gpu.context.get("ipc_export", OUT, base))
     not_null(any(handle), "the call for an IPC handle")
     return handle
 
 
 def open_ipc(gpu: Gpu, handle: bytes) -> int:
-    """Where the allocation starts here. It must be closed, by the end of the check or a scope, before it is freed."""
+    """Opens a handle and returns its address. The check or scope must end, closing it, before the exporter frees."""
     context, driver = gpu.context, gpu.context.driver
     record = driver.structs["ipc_handle"].from_buffer_copy(handle)
     base = not_null(context.get("ipc_open", OUT, record, driver["ipc_enable_peer"]), "opening an IPC handle")
@@ -45,7 +45,7 @@ class Dmabuf(NamedTuple):
 
 
 def export_dmabuf(gpu: Gpu, buffer: Buffer, route: Route = "v1") -> Dmabuf:
-    """The descriptor is closed when the check, or a `trial.scope()`, ends. Faults call every route `dmabuf_export`."""
+    """Exports a dma-buf, which is closed when the check or scope ends. Faults call every route `dmabuf_export`."""
     if gpu.api == "hip" and route != "range":
         runtime = hsa.load(str(gpu.runtime.backend))
         flags = [hsa.HSA_AMD_DMABUF_MAPPING_TYPE_PCIE] if route == "v2_pcie" else []
@@ -64,7 +64,7 @@ def export_dmabuf(gpu: Gpu, buffer: Buffer, route: Route = "v1") -> Dmabuf:
 
 
 def why_no_dmabuf(gpu: Gpu, route: Route, memory: Memory = "device") -> Unmet | None:
-    """The vendors' documented limits. Fine-grained and virtual memory count as `device`."""
+    """Returns the vendor's documented limit that applies, if any. Fine-grained and virtual memory are `device`."""
     if memory == "managed" or (memory == "pinned" and gpu.api == "hip"):
         return lacks_by_design(f"{'HSA' if gpu.api == 'hip' else 'CUDA'} exports no {memory} memory as a dma-buf")
     if gpu.api == "cuda":

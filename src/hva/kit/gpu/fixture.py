@@ -43,7 +43,7 @@ def _open(trial: Trial, ordinal: int) -> tuple[Backend, Limits]:
 
 @need("gpu")
 def a_gpu(trial: Trial) -> Unmet | None:
-    """It opens the context too, so that a GPU that hangs at the start costs one deadline, not one for each check."""
+    """Requires a GPU, and opens it, so that one that hangs at the start costs one time limit, not one a check."""
     runtime, ordinal = trial.facts.runtime, trial.slot.placement.gpu
     if runtime.problem is None:
         try:
@@ -64,7 +64,7 @@ class _Streams(Fixture):
         self.streams: list[Stream] = []
 
     def add(self, stream: Stream) -> Stream:
-        """It is forgotten even if it can't be drained, so a GPU that has failed troubles nothing outside its scope."""
+        """Tracks a stream until its scope ends, drained or not: a failed GPU must not affect other scopes."""
         self.streams.append(stream)
         self.trial.defer(lambda: self.streams.remove(stream))
         return stream
@@ -91,7 +91,7 @@ class _Streams(Fixture):
             raise errors[0]
 
     def _release_waits(self) -> None:
-        """Again and again, because work that is still queued may put a smaller value back into a flag."""
+        """Releases the waiting streams repeatedly, because queued work may put a smaller value back into a flag."""
         waiting = [stream for stream in self.streams if stream.releases]
         while waiting:
             try:
@@ -102,7 +102,7 @@ class _Streams(Fixture):
 
 
 def _run_all(steps: Iterable[Callable[[], object]]) -> None:
-    """A step that fails doesn't stop the rest. The first error is raised."""
+    """Runs every step, even after one has failed, and then raises the first error."""
     errors: list[Exception] = []
     for step in steps:
         try:
@@ -137,26 +137,26 @@ class Gpu(Fixture):
 
     @property
     def context(self) -> Context:
-        """The way to every call that only HIP and CUDA have. A check that takes it needs `hip_or_cuda`."""
+        """Returns the context, for calls that only HIP and CUDA have. A check that uses it needs `hip_or_cuda`."""
         if not isinstance(self.backend, Context):
             raise TypeError(f"{self.api} has no such call; the check must need hip_or_cuda")
         return self.backend
 
     def call(self, symbol: str, *args: object) -> None:
-        """Any function of HIP or CUDA that returns a status, with ctypes values or plain integers as arguments."""
+        """Calls any function of HIP or CUDA that returns a status, with ctypes values or integers as arguments."""
         self.context.activate()
         self.context.table.call_symbol(symbol, args)
 
     def other(self, ordinal: int) -> "Gpu":
-        """Another GPU of this host, in the same trial."""
+        """Returns another GPU of this host, in the same trial."""
         return Gpu(self.trial, ordinal)
 
     def size(self, wanted: int) -> int:
-        """As `sizes`, in whole 32-bit words."""
+        """Scales one size as `sizes` does, to whole 32-bit words."""
         return max(4, self.sizes(wanted)[0] // 4 * 4)
 
     def sizes(self, *wanted: int) -> list[int]:
-        """Each size under `--max-bytes`, without repeats. What the GPU has no room for is scaled down, with a note."""
+        """Caps each size at `--max-bytes`, without repeats. One that the GPU can't fit is scaled down, with a note."""
         sizes = self.trial.sizes(*wanted)
         if max(sizes) <= MiB:
             return sizes
@@ -171,14 +171,14 @@ class Gpu(Fixture):
         return list(dict.fromkeys(min(size, room) for size in sizes))
 
     def free_memory(self) -> int:
-        """In bytes. OpenCL can't tell, so there all of it counts."""
+        """Returns the free bytes. OpenCL can't tell, so there all the memory counts."""
         if self.api == "opencl":
             return self.device.memory
         with spared():
             return int(self.context.get("memory_info", OUT, OUT)[0])
 
     def rounds(self, wanted: int, each: int = 4096) -> int:
-        """How often to repeat something under `--max-bytes`, if a round counts as `each` bytes. At least twice."""
+        """Returns how often to repeat something under `--max-bytes`, at `each` bytes a round. At least twice."""
         return max(2, self.trial.size(wanted * each) // each)
 
     def defer(self, release: Callable[[], object]) -> None:
@@ -192,7 +192,7 @@ class Gpu(Fixture):
         return self.adopt("managed", self.backend.alloc_managed(with_guards(size)), size, content, self.backend.free)
 
     def pinned(self, size: int, content: Content = POISON, flags: int = 0) -> Buffer:
-        """`flags` are HIP's or CUDA's, besides portable and mapped."""
+        """Allocates pinned host memory. `flags` are HIP's or CUDA's, besides portable and mapped."""
         total = with_guards(size)
         base = self.context.alloc_pinned(total, flags) if flags else self.backend.alloc_pinned(total)
         return self.adopt("pinned", base, size, content, self.backend.free_pinned)
@@ -221,17 +221,17 @@ class Gpu(Fixture):
         return buffer
 
     def borrow(self, address: int, size: int, kind: Kind = "device") -> Buffer:
-        """A buffer over memory that something else owns. It has no guards, and keeps its content."""
+        """Returns a buffer over memory that something else owns. It has no guards, and keeps its content."""
         if not address:
             raise Mismatch(f"the driver gave NULL as the address of {kind} memory")
         return Buffer(self.backend, self._staging, kind, address, address, size, None)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
-        """The synchronous copy."""
+        """Makes the synchronous copy."""
         self._finish(copy_between(target, source, self.backend), arrives_by_itself=target.on_host)
 
     def memset(self, target: Buffer, byte: int) -> None:
-        """The synchronous memset."""
+        """Makes the synchronous memset."""
         self._finish(Memset(target.address, byte, target.size), arrives_by_itself=False)
 
     def _finish(self, work: Work, arrives_by_itself: bool) -> None:
@@ -247,7 +247,7 @@ class Gpu(Fixture):
         return stream
 
     def null_stream(self) -> Stream:
-        """The stream of the synchronous calls. While something waits on it, so does every fill and read of the GPU."""
+        """Returns the synchronous calls' stream. While something waits on it, so does every fill and read."""
         stream = self._streams.add(Stream(self.backend, self.limits, NULL_STREAM))
         self.defer(lambda: None)  # Its work is drained before it is forgotten.
         return stream
@@ -258,12 +258,12 @@ class Gpu(Fixture):
         return event
 
     def image(self, unit: str = "basic") -> bytes:
-        """The unit's code for this device."""
+        """Returns the unit's code for this device."""
         with spared():
             return image(unit, str(self.runtime.backend), self.device.arch or "")
 
     def kernel(self, name: str, unit: str = "basic") -> Kernel:
-        """A kernel of a module that stays loaded for the worker's life."""
+        """Returns a kernel of a module that stays loaded for the worker's life."""
         key = self.runtime.backend, self.ordinal, unit
         handle = warm(("module", *key), lambda: self.backend.module_load(self.image(unit)))
         return warm(("kernel", *key, name), lambda: Module(self.backend, handle, unit).kernel(name))
@@ -272,7 +272,7 @@ class Gpu(Fixture):
         return PatternKernel(self.backend, self.kernel("sweep_words", "sweep"), self.limits.max_block, counters, stream)
 
     def _oracle_kernel(self) -> PatternKernel | None:
-        """None where the kernel can't be built or loaded. A copy can still be judged there, through the host."""
+        """Returns the pattern kernel, or None if it can't be built or loaded. The host then verifies copies."""
 
         def make() -> PatternKernel | None:
             try:
@@ -283,14 +283,14 @@ class Gpu(Fixture):
         return warm(("sweeper", self.runtime.backend, self.ordinal), make)
 
     def module(self, unit: str = "basic", handle: int | None = None) -> Module:
-        """A module of the check's own. `handle` is that of one that it has loaded in another way."""
+        """Loads a module that the check owns, or takes over the `handle` of one that it has loaded in another way."""
         module = Module(self.backend, self.backend.module_load(self.image(unit)) if handle is None else handle, unit)
         self.defer(lambda: self.backend.module_unload(module.handle))
         return module
 
 
 def fitting(gpu: Gpu, wanted: int, copies: int, least: int = 0) -> int:
-    """The size under `--max-bytes`, halved until so many copies take half the free memory. Never below `least`."""
+    """Halves the size under `--max-bytes` until so many copies fit in half the free memory, but not below `least`."""
     size = asked = max(gpu.trial.size(wanted) // 4 * 4, least, 4)
     free = gpu.free_memory()
     while size * copies > free // 2 and size // 2 >= max(least, _LEAST):
@@ -301,21 +301,21 @@ def fitting(gpu: Gpu, wanted: int, copies: int, least: int = 0) -> int:
 
 
 def gpu_name(gpu: Gpu, ordinal: int | None = None) -> str:
-    """The name of this GPU, or of another of its host."""
+    """Returns the name of this GPU, or of another of its host."""
     ordinal = gpu.ordinal if ordinal is None else ordinal
     bdf = gpu.runtime.devices[ordinal].bdf
     return f"GPU {ordinal} ({bdf})" if bdf else f"GPU {ordinal}"
 
 
 def unit_name(api: str, unit: int) -> str:
-    """In the vendor's terms. AMD's numbers are the hardware's own, so they have gaps."""
+    """Names a compute unit in the vendor's terms. AMD's numbers are the hardware's own, so they have gaps."""
     if api == "cuda":
         return f"SM {unit}"
     return f"XCC {unit >> 8} SE {unit >> 5 & 7} CU {unit & 31}"
 
 
 def on_units(api: str, units: Iterable[int]) -> str:
-    """Such as ` on SM 3, SM 7`; nothing where the back end can't tell."""
+    """Returns a phrase such as ` on SM 3, SM 7`; empty where the back end can't tell."""
     names = [unit_name(api, unit) for unit in sorted(set(units) - {UNKNOWN_UNIT})]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return f" on {', '.join(names[:_MOST_NAMED])}{more}" if names else ""

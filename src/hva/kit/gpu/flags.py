@@ -37,7 +37,7 @@ stream_values = advertises("stream_values", "streams that wait on memory")
 
 
 def alloc_flagged(gpu: Gpu, size: int, flag: Literal["fine_grained", "uncached"]) -> int:
-    """The address, for `backend.free`. CUDA has one kind of device memory, which NCCL uses for the same ends."""
+    """Returns new memory's address, for `backend.free`. CUDA has one kind of device memory, which NCCL uses instead."""
     if gpu.api != "hip":
         return gpu.backend.alloc(size)
     return int(gpu.context.get("alloc_flagged", OUT, size, gpu.context.driver[flag]))
@@ -48,7 +48,7 @@ def fine_grained(gpu: Gpu, size: int, content: Content = POISON) -> Buffer:
 
 
 def coherent(gpu: Gpu, size: int, content: Content = POISON) -> Buffer:
-    """Memory in which the GPU's running kernels see a peer's stores: its own where it can be, or else the host's."""
+    """Allocates memory in which running kernels see a peer's stores: on the GPU if possible, or else on the host."""
     if gpu.api == "hip" and not gpu.context.attribute("has_fine_grain"):
         return gpu.pinned(size, content)
     return fine_grained(gpu, size, content)
@@ -59,12 +59,12 @@ def value_of(flag: Buffer) -> int:
 
 
 def set_value(flag: Buffer, value: int) -> None:
-    """The host's store, which no fault touches."""
+    """Stores the value from the host. No fault touches this store."""
     flag.part(0, flag.size).fill(value.to_bytes(flag.size, "little"))
 
 
 def wait_value(stream: Stream, flag: Buffer, value: int) -> None:
-    """The stream's later work waits until the flag is at least `value`."""
+    """Makes the stream's later work wait until the flag is at least `value`."""
     context, bits = _context(stream), 8 * flag.size
     mask = [(1 << bits) - 1] if context.api == "hip" else []
     condition = context.driver["wait_at_least"]
@@ -78,7 +78,7 @@ def write_value(stream: Stream, flag: Buffer, value: int) -> None:
 
 
 def write_batch(stream: Stream, writes: Sequence[tuple[Buffer, int]]) -> None:
-    """As `write_value` for each 4-byte flag and its value, in one call."""
+    """Writes each 4-byte flag as `write_value` does, in one call."""
     context = _context(stream)
     batch = (context.driver.structs["batch_operation"] * len(writes))()
     for entry, (flag, value) in zip(batch, writes, strict=True):
@@ -116,7 +116,7 @@ def expect_still_waiting(stream: Stream, otherwise: str) -> None:
 
 
 def expect_woken(gpu: Gpu, stream: Stream) -> None:
-    """As `stream.wait`, for a stream whose flag has been written or is about to be."""
+    """Waits, with a time limit, for a stream whose flag has been written or is about to be."""
     expect_soon(gpu, stream.done, "a stream still waits for its flag")
     stream.wait()
 
@@ -132,7 +132,7 @@ class Spinner:
         self._stream = gpu.null_stream() if on_null_stream else gpu.stream()
 
     def start(self, *args: Buffer | int) -> None:
-        """`args` are the kernel's, up to `control`: for `copy_after_flag`, out, in, words, an 8-byte flag, value."""
+        """Launches with `args`, up to `control`. For `copy_after_flag`: out, in, words, an 8-byte flag, value."""
         self._stream.releases[self._control.address] = lambda: set_value(self._control.part(0, 4), 1)
         self._state.value = 0
         self._stream.launch(self._kernel, *args, self._control, _POLLS, blocks=1)

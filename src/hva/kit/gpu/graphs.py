@@ -64,7 +64,7 @@ class Graph(_Owned):
         return self._add("graph_add_host", after, ctypes.pointer(params))
 
     def add_kernel(self, kernel: Kernel, *args: Buffer | int, after: Sequence[int] = ()) -> int:
-        """The kernel is a linked one."""
+        """Adds a node that launches a linked kernel."""
         context, launch = self.gpu.context, Launch(kernel.handle, 1, _THREADS, kernel.pack(args))
         shape, places = launches.shape(context, launch), argument_pointers(launch)
         params: ctypes.Structure
@@ -122,13 +122,13 @@ def capture_info(gpu: Gpu, stream: Stream) -> CaptureInfo:
 
 
 def continue_after(gpu: Gpu, stream: Stream, node: int) -> None:
-    """The capturing stream's next node depends on this one alone."""
+    """Makes the capturing stream's next node depend on this node alone."""
     _revised(gpu, "capture_update", [stream.handle, _array([node])], [1, gpu.context.driver["set_dependencies"]])
 
 
 @contextmanager
 def capture(gpu: Gpu, stream: Stream) -> Iterator[Graph]:
-    """The block's work on the stream goes into the graph. The capture ends however the block does."""
+    """Captures the block's work on the stream into a graph. The capture ends even if the block raises."""
     context, graph = gpu.context, Graph(gpu, 0)
     context.call("capture_begin", stream.handle, context.driver["capture_relaxed"])
     try:

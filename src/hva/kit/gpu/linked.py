@@ -15,7 +15,7 @@ from hva.kit.trial import warm
 
 
 def binary(gpu: Gpu, unit: str = "basic") -> FatBinary | KernelLibrary:
-    """The unit, linked in for the worker's life. HIP wants code for every device that the process sees."""
+    """Links the unit in for the worker's life. HIP wants code for every device that the process sees."""
 
     def link() -> FatBinary | KernelLibrary:
         if gpu.api == "cuda":
@@ -28,18 +28,18 @@ def binary(gpu: Gpu, unit: str = "basic") -> FatBinary | KernelLibrary:
 
 
 def linked(gpu: Gpu, name: str, unit: str = "basic") -> Kernel:
-    """A kernel whose handle is its symbol. A stream launches it as the vendor's runtime would."""
+    """Returns a kernel whose handle is its symbol. A stream launches it as the vendor's runtime would."""
     symbol = warm(("symbol", gpu.runtime.backend, name), lambda: binary(gpu, unit).kernel(name))
     return _through(gpu, Kernel(symbol, signatures(unit)[name]), launches.by_symbol)
 
 
 def resolved(gpu: Gpu, kernel: Kernel) -> Kernel:
-    """The function that a linked kernel stands for on this device, for the plain launch."""
+    """Returns the function that a linked kernel stands for on this device, for the plain launch."""
     return Kernel(launches.function_of(gpu.context, kernel.handle), kernel.signature)
 
 
 def cooperative(gpu: Gpu, kernel: Kernel) -> Kernel:
-    """All blocks of a launch of the linked kernel run at once, or it is refused."""
+    """Returns the linked kernel for cooperative launches: all blocks run at once, or the launch is refused."""
     return _through(gpu, kernel, launches.cooperative)
 
 
@@ -48,7 +48,7 @@ def with_attributes(gpu: Gpu, kernel: Kernel, **attributes: Sequence[int]) -> Ke
 
 
 def between_events(gpu: Gpu, kernel: Kernel, start: int, stop: int) -> Kernel:
-    """A launch of the linked kernel records the events with these handles, where they aren't 0."""
+    """Returns the linked kernel for launches that record the events with these handles, unless they are 0."""
     return _through(gpu, kernel, launches.between_events, start, stop)
 
 

@@ -24,7 +24,7 @@ _WORDS_NAMED = 4
 
 
 class MemoryUnderTest:
-    """Each pass goes over all the memory before the next starts, so that caches don't answer for it."""
+    """Memory that is tested in whole passes, so that caches can't answer for it."""
 
     def __init__(self, gpu: Gpu, share: float) -> None:
         self._gpu = gpu
@@ -40,7 +40,7 @@ class MemoryUnderTest:
             gpu.trial.note(f"scaled down from {format_size(wanted)}, for which it had no room")
 
     def holding(self, content: Content) -> Layout:
-        """The content, running on from each piece into the next."""
+        """Returns a layout in which the content runs on from each piece into the next."""
         layout, offset = {}, 0
         for piece in self.pieces:
             words = Words.of(content.at(offset) if isinstance(content, Pattern) else content)
@@ -50,7 +50,7 @@ class MemoryUnderTest:
         return lambda piece: layout[piece.address]
 
     def write_and_invert(self, layout: Layout, name: str) -> None:
-        """Moving inversions: stores the layout, inverts it upwards and restores it downwards, verifying as it goes."""
+        """Stores the layout, inverts it upwards and restores it downwards, verifying as it goes (moving inversions)."""
         self.rewrite(layout, name)
         self.rewrite(lambda piece: ~layout(piece), f"inverted {name}")
         self.rewrite(layout, name, downwards=True)
@@ -65,7 +65,7 @@ class MemoryUnderTest:
         self._holds, self._last_write = layout, name
 
     def verify(self) -> None:
-        """The last pass, which stores nothing."""
+        """Verifies the last pass and the guards, and stores nothing."""
         self.rewrite(lambda piece: ANYTHING, "")
         for piece in self.pieces:
             piece.expect_guards(gpu_name(self._gpu))
@@ -93,7 +93,7 @@ def _rounded(size: int) -> int:
 
 
 def _take(gpu: Gpu, wanted: int) -> list[Buffer]:
-    """In pieces, since free memory need not be contiguous. Another process may take some meanwhile."""
+    """Allocates in pieces, since free memory need not be contiguous. Another process may take some meanwhile."""
     pieces: list[Buffer] = []
     largest = min(_PIECE, (gpu.limits.max_allocation or 2 * _PIECE) // (2 * WORD) * WORD)
     while wanted:

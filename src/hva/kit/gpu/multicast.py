@@ -26,12 +26,12 @@ def two_multicast_gpus(gpu: Gpu) -> Unmet | None:
 
 
 def multimem_module(gpu: Gpu) -> Module:
-    """The kernels that may use a multicast address. What any other load or store does there is undefined."""
+    """Loads the kernels that may use a multicast address. Any other load or store there is undefined."""
     return gpu.module("multicast", gpu.backend.module_load(with_multimem(gpu.image("multicast"))))
 
 
 class Multicast:
-    """Made in NCCL's order: the object, all its GPUs, each one's memory, and then the mapping."""
+    """A multicast object, made in NCCL's order: the object, all its GPUs, each one's memory, and then the mapping."""
 
     def __init__(self, gpus: Sequence[Gpu], size: int) -> None:
         first = gpus[0]

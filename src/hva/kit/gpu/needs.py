@@ -20,7 +20,7 @@ _FEATURES = {
 
 
 def runs_on(*apis: Api) -> Need:
-    """One of these back ends, real or simulated."""
+    """Requires one of these back ends, real or simulated."""
 
     @need(f"gpu.api.{'|'.join(apis)}", apis=apis)
     def judge(gpu: Gpu, apis: tuple[Api, ...]) -> Unmet | None:
@@ -31,7 +31,7 @@ def runs_on(*apis: Api) -> Need:
 
 
 def _not_in_the_api(gpu: Gpu, what: str) -> Unmet:
-    """OpenCL is the vendor's own API only on an Intel GPU. Elsewhere it stands in for the one that jobs use."""
+    """Reports a call that the API lacks. That is by design, except where OpenCL stands in for the API of jobs."""
     native = gpu.api != "opencl" or {each.vendor for each in gpu.trial.facts.topology.gpus} == {"intel"}
     return (lacks_by_design if native else lacks_hardware)(f"{_NAMES[gpu.api]} has {what}")
 
@@ -48,7 +48,7 @@ def feature(name: Feature) -> Need:
 
 
 def operation(op: str) -> Need:
-    """An operation of the tables that a back end may not have, or not in every version."""
+    """Requires an operation of the tables that some back ends or versions lack."""
 
     @need(f"gpu.operation.{op}", op=op)
     def judge(gpu: Gpu, op: str) -> Unmet | None:
@@ -64,7 +64,7 @@ def operation(op: str) -> Need:
 
 @need("gpu.kernels")
 def kernels(gpu: Gpu) -> Unmet | None:
-    """HIP compiles on the node. A compiler that is installed and fails is no unmet need: it fails the checks."""
+    """Requires the kernels' code, which HIP compiles on the node. An installed compiler that fails is a failure."""
     try:
         gpu.image()
     except LibraryError as error:
@@ -102,7 +102,7 @@ def refusal(gpu: Gpu, op: str, *args: object, among: tuple[str, ...]) -> str | N
 
 
 def capability(gpu: Gpu, key: str, ordinal: int | None = None) -> int | None:
-    """A device attribute, or None if this vendor or the installed release has no such attribute."""
+    """Returns a device attribute, or None if this vendor or the installed release has no such attribute."""
     driver, value = gpu.context.driver, ctypes.c_int()
     if not driver.knows(key):
         return None
@@ -121,18 +121,18 @@ def unless_advertised(gpu: Gpu, key: str, what: str) -> Unmet | None:
 
 
 def advertises(key: str, what: str, *after: Need) -> Need:
-    """The need for a device attribute to be set. `what` completes "the device has no"."""
+    """Requires a device attribute to be set. `what` completes "the device has no"."""
     return need(f"gpu.{key}", after=[hip_or_cuda, *after], key=key, what=what)(unless_advertised)
 
 
 def can_access(gpu: Gpu, one: int, other: int) -> bool:
-    """What the driver says of two GPUs of this host. It takes no context on either."""
+    """Asks the driver whether one GPU of this host can access another. It takes no context on either."""
     driver = gpu.context.driver
     return bool(driver.get("peer_query", OUT, driver.device(one), driver.device(other)))
 
 
 def peers_of(gpu: Gpu) -> list[int]:
-    """The ordinals that the driver says this GPU can access, starting behind its own so that ranks spread out.
+    """Returns the ordinals that this GPU can access, starting behind its own so that ranks spread out.
 
     One that admits a single process is left out: it is its own worker's.
     """

@@ -41,7 +41,7 @@ _FP32 = NUMBERS["fp32"]
 
 
 def majority_vote(answers: Sequence[Hashable]) -> tuple[int, list[int]]:
-    """The position of the commonest answer, and those of all that differ from it."""
+    """Returns the position of the commonest answer, and those of all that differ from it."""
     [(commonest, _)] = Counter(answers).most_common(1)
     return answers.index(commonest), [position for position, answer in enumerate(answers) if answer != commonest]
 
@@ -77,7 +77,7 @@ class Replicas:
         self._launches = 0
 
     def solve(self) -> Array:
-        """The result, once all blocks agree on its bits, with each other and with every earlier launch."""
+        """Launches, and returns the result if all blocks agree to the bit, in this launch and earlier ones."""
         results, places = self._launch()
         if idle := places.count(_NEVER_RAN):
             raise Mismatch(f"{self._what}: {idle} of {self.blocks} blocks never ran")
@@ -136,7 +136,7 @@ def verify_everywhere(gpu: Gpu, problems: Iterable[Problem], launches: int = 1) 
 
 
 def reductions(gpu: Gpu, name: str) -> Iterator[Problem]:
-    """Each operation over ordinary values, in rows of an odd length, and over every pair of edge values."""
+    """Yields each operation over ordinary values, in rows of an odd length, and over every pair of edge values."""
     number = NUMBERS[name]
     ordinary = number.ordinary(_generator(gpu), (_RANKS, gpu.size(64 * KiB) // 64 + 7))
     pairs = np.stack([grid.ravel() for grid in np.meshgrid(number.edges(), number.edges())])
@@ -172,14 +172,14 @@ def _without_denormals(number: Number, operation: str, pairs: Array) -> Array:
 
 
 def exact_product(gpu: Gpu) -> Problem:
-    """Whole numbers, so small that no partial sum leaves fp32's 24 bits. Nothing is rounded."""
+    """Returns a product of integers so small that no partial sum leaves fp32's 24 bits. Nothing is rounded."""
     left, right = (_generator(gpu, side).integers(-512, 513, shape) for side, shape in enumerate(_shapes(gpu)))
     expected = _FP32.encode((left @ right).ravel())
     return _product(left, right, 1, lambda seen, what: expect_exact(_FP32, seen, expected, what))
 
 
 def rounded_product(gpu: Gpu, rounds: int = 1) -> Problem:
-    """Numbers that use all their digits. `rounds` makes the kernel last longer."""
+    """Returns a product of numbers that use all their digits. `rounds` makes the kernel last longer."""
     left, right = (
         _FP32.decode(_FP32.ordinary(_generator(gpu, side), shape)).astype(np.longdouble)
         for side, shape in enumerate(_shapes(gpu))
@@ -194,7 +194,7 @@ def rounded_product(gpu: Gpu, rounds: int = 1) -> Problem:
 
 
 def _shapes(gpu: Gpu) -> list[tuple[int, int]]:
-    """Up to 29 x 61 by 61 x 31: no side is a multiple of a warp, and each matrix fits the kernel's shared memory."""
+    """Returns up to 29 x 61 and 61 x 31: no side is a multiple of a warp, and each matrix fits in shared memory."""
     side = math.isqrt(gpu.size(64 * KiB) // 64)
     return [(side - 3, 2 * side - 3), (2 * side - 3, side - 1)]
 

@@ -28,14 +28,14 @@ _goals = itertools.count(1 << 31)
 
 @dataclass(frozen=True)
 class Words:
-    """What a range of 64-bit words holds, in a form that the kernel can work out."""
+    """The content of a range of 64-bit words, in a form that the kernel can compute."""
 
     kind: int
     key: int = 0
 
     @staticmethod
     def of(content: Content) -> "Words | None":
-        """None for content that only the host knows."""
+        """Converts the content. Returns None for content that only the host knows."""
         if isinstance(content, Fill):
             return Words(_CONSTANT, int.from_bytes(bytes([content.byte]) * WORD, "little"))
         if isinstance(content, Pattern) and content.start % WORD == 0:
@@ -81,7 +81,7 @@ COUNTERS_SIZE = ctypes.sizeof(_Counters)
 
 
 class PatternKernel:
-    """Runs one sweep at a time on a stream. `counters` is the address of TALLY_SIZE bytes of device memory."""
+    """The kernel on one stream, one pass at a time. `counters` is the address of COUNTERS_SIZE bytes on the device."""
 
     def __init__(
         self, backend: Backend, kernel: "Kernel", max_block: int, counters: int, stream: int = NULL_STREAM

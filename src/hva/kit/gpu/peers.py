@@ -27,7 +27,7 @@ _NAMED = 8
 
 
 def reach(gpu: Gpu, ordinal: int) -> Gpu:
-    """The other GPU, whose memory `gpu` may access until the check ends."""
+    """Enables peer access until the check ends, and returns the other GPU."""
     peer = gpu.other(ordinal)
     gpu.context.call("peer_enable", peer.context.handle, 0)
     gpu.defer(lambda: gpu.context.call("peer_disable", peer.context.handle))
@@ -39,7 +39,7 @@ def every_pair(gpu: Gpu) -> list[Pair]:
 
 
 def accessible(gpu: Gpu) -> list[Pair]:
-    """A pair that the driver can't answer for counts, so that it fails by name when its turn comes."""
+    """Returns the pairs with peer access. One whose query fails is included, so that it fails by name in its turn."""
     closed = set()
     for pair in every_pair(gpu):
         with falls_back("the pair is asked about again in its turn"), suppress(DriverError):
@@ -98,7 +98,7 @@ def for_each_pair(gpu: Gpu, body: Callable[[Gpu, Gpu], None], selection: Selecti
 
 
 def _together(failures: Mapping[Pair, Exception], tried: int) -> Exception:
-    """The first failure, which now names the others too."""
+    """Returns the first failure, with the other failed pairs added to its text."""
     pair, error = next(iter(failures.items()))
     text = f"GPU {pair[0]} to GPU {pair[1]}: {error}; {len(failures)} of {tried} pairs failed"
     if len(failures) > 1:
@@ -114,7 +114,7 @@ def _name(pairs: Collection[Pair]) -> str:
 
 
 def pairs_lacking_access(link_of: Mapping[Pair, str], reached: Collection[Pair]) -> dict[str, list[Pair]]:
-    """By kind of link, the pairs that lack the access which another pair on that kind has."""
+    """Returns, by kind of link, the pairs that lack the access which another pair on that kind has."""
     working = {link_of[pair] for pair in reached if pair in link_of}
     odd: dict[str, list[Pair]] = {}
     for pair, link in link_of.items():
@@ -124,7 +124,7 @@ def pairs_lacking_access(link_of: Mapping[Pair, str], reached: Collection[Pair])
 
 
 def links(gpu: Gpu) -> dict[Pair, str]:
-    """What joins each pair, and which models it joins. A pair whose link is unknown is left out."""
+    """Describes the link and the two models of each pair. A pair whose link is unknown is left out."""
     devices, found = gpu.runtime.devices, {}
     fabric = _xgmi(gpu) if gpu.api == "hip" else nvlinks(with_atomics(gpu), len(devices))
     paths = {each.bdf: each.path for each in gpu.trial.facts.topology.gpus}
@@ -138,7 +138,7 @@ def links(gpu: Gpu) -> dict[Pair, str]:
 
 
 def pci_link(one: PciPath | None, other: PciPath | None) -> str | None:
-    """A virtual machine that shows no NUMA nodes may hide which GPUs share a socket."""
+    """Names the PCIe route, if it is known. A VM that shows no NUMA nodes may hide which GPUs share a socket."""
     found = route(one, other)
     if not (one and found) or (found.distance >= Distance.PHB and one.numa_node < 0):
         return None
@@ -146,7 +146,7 @@ def pci_link(one: PciPath | None, other: PciPath | None) -> str | None:
 
 
 def nvlinks(atomic: Collection[Pair], count: int) -> dict[Pair, str]:
-    """CUDA names no link, but only NVLink carries atomics. A switch joins all GPUs, whatever one of them says now."""
+    """Infers NVLinks from atomics, which only they carry. A switch joins all GPUs, whatever one of them reports."""
     if max(Counter(first for first, _ in atomic).values(), default=0) > _MOST_DIRECT_NVLINKS:
         return dict.fromkeys(permutations(range(count), 2), "NVSwitch")
     return {either: "NVLink" for first, second in atomic for either in ((first, second), (second, first))}

@@ -39,20 +39,20 @@ def attempt(gpu: Gpu, call: Callable[[], object], *, optional_because: str | Non
 
 
 def why_dmabuf_is_optional(gpu: Gpu) -> str | None:
-    """NVIDIA's attribute describes the host's kernel module. A sandbox that has no NIC may refuse the export."""
+    """Allows a sandbox with no NIC to refuse the export: NVIDIA's attribute describes the host's kernel module."""
     has_a_nic = any(not nic.withheld_by for nic in gpu.trial.facts.topology.nics) or Root().names(_SLINGSHOT_CARDS)
     return "no dma-buf: the export is refused, and no NIC would use it" if gpu.api == "cuda" and not has_a_nic else None
 
 
 def why_advice_is_optional(gpu: Gpu) -> str | None:
-    """gVisor passes read-mostly advice on to NVIDIA's driver only from 2026."""
+    """Allows gVisor to refuse read-mostly advice, which it passes on to NVIDIA's driver only from 2026."""
     in_gvisor = gpu.api == "cuda" and gpu.context.driver.host.kernel_build() == _GVISOR_BUILD
     return "no advice: gVisor refuses it" if in_gvisor else None
 
 
 @contextmanager
 def likely_cause(gpu: Gpu, cause: Cause, part: str) -> Iterator[None]:
-    """A call that fails inside still fails the check, and the report gets this hypothesis about the part."""
+    """Adds a hypothesis about the part to the report if a call inside fails. The check still fails."""
     try:
         yield
     except DriverError:

@@ -32,7 +32,7 @@ class Kernel:
     via: Callable[[Launch, int], None] | None = None
 
     def pack(self, values: Sequence[Buffer | int]) -> list[Argument]:
-        """The values as the types that the kernel's source declares."""
+        """Converts the values to the types that the kernel's source declares."""
         kinds = self.signature.parameters
         if len(values) != len(kinds):
             raise TypeError(f"{self.signature.name} takes {len(kinds)} arguments, not {len(values)}")
@@ -55,7 +55,7 @@ class Module:
 
 
 def indices(count: int, first: int = 0) -> bytes:
-    """The 32-bit words that `write_indices` must give."""
+    """Returns the 32-bit words that `write_indices` must give."""
     return array("I", range(first, first + count)).tobytes()
 
 
@@ -75,7 +75,7 @@ class Event:
 
 
 class Pause:
-    """Holds a stream for a moment. A healthy device passes whatever its length; a missing wait needs it to show."""
+    """A host function that holds a stream briefly, so that a missing wait shows. Its length fails no healthy device."""
 
     def __init__(self, limit_s: float = _PAUSE_S) -> None:
         self._limit = _PAUSE_UNDER_FAULT_S if injects_declared_fault(*_WAITS) else limit_s
@@ -111,7 +111,7 @@ class Stream:
         self.backend.submit(Memset(target.address, byte, target.size), self.handle)
 
     def launch(self, kernel: Kernel, *args: Buffer | int, blocks: int = 0, threads: int = 0, shared: int = 0) -> None:
-        """Without `blocks`, the grid has a thread for each word of the largest buffer, or fills the device."""
+        """Queues a kernel. By default the grid has a thread for each word of the largest buffer, or fills the GPU."""
         threads = threads or min(_THREADS, self._limits.max_block)
         words = max((arg.words for arg in args if isinstance(arg, Buffer)), default=1)
         blocks = blocks or max(1, min(-(-words // threads), _BLOCKS_PER_UNIT * self._limits.compute_units))
@@ -137,7 +137,7 @@ class Stream:
         self.backend.stream_wait_event(self.handle, event.handle)
 
     def wait(self) -> None:
-        """Also checks the wait itself. Data alone may not: HIP can queue the oracle's read behind a held copy."""
+        """Waits, and verifies that the pauses are over. Data may not show that: HIP can queue our read behind it."""
         self.backend.stream_wait(self.handle)
         if any(pause.seconds is None for pause in self.pauses):
             raise Mismatch("the wait for a stream returned before its work was done")

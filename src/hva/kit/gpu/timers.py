@@ -34,7 +34,7 @@ _REPLAY = "the host's clock, around a loop in C"
 def time_queued_copy(
     gpu: Gpu, meter: Meter, name: str, target: Buffer, source: Buffer, content: Content, beside: Queue | None = None
 ) -> None:
-    """`source` holds `content`. `beside` is work that keeps a second stream busy meanwhile."""
+    """Times a queued copy of `source`, which holds `content`. `beside` keeps a second stream busy meanwhile."""
     if meter.wanted:
         receipt = _receipt_of_copy(gpu, target, source)
         if beside:  # A GPU with one copy engine takes the two in turn.
@@ -55,7 +55,7 @@ def time_queued(
     passes: int = 1,
     beside: Queue | None = None,
 ) -> None:
-    """The GB/s of work that moves `size` bytes `passes` times. The caller compares the data afterwards."""
+    """Records the GB/s of work that moves `size` bytes `passes` times. The caller compares the data afterwards."""
     stream, other = gpu.stream(), gpu.stream() if beside else None
     start, end, released = gpu.event(timing=True), gpu.event(timing=True), gpu.event()
 
@@ -88,7 +88,7 @@ def time_queued(
 
 
 def time_blocking_copy(gpu: Gpu, meter: Meter, name: str, target: Buffer, source: Buffer, content: Content) -> None:
-    """From the call until the data has arrived. `source` holds `content`."""
+    """Times a copy from the call until the data has arrived. `source` holds `content`."""
     if not meter.wanted:
         return
     receipt = _receipt_of_copy(gpu, target, source)
@@ -106,7 +106,7 @@ def time_blocking_copy(gpu: Gpu, meter: Meter, name: str, target: Buffer, source
 
 
 def time_launches(gpu: Gpu, meter: Meter, name: str, *, wait_for_each: bool) -> None:
-    """A kernel of one thread that counts its launches: with a wait behind each, or only the call that queues it."""
+    """Times a one-thread kernel that counts its launches: with a wait behind each, or only the call that queues it."""
     if not meter.wanted:
         return
     counter, stream, kernel = gpu.alloc(4, ZEROS), gpu.stream(), gpu.kernel("add_constant")

@@ -70,21 +70,21 @@ class Vmm:
         return not_null(size, f"the query of the {which} granularity")
 
     def rounded(self, size: int) -> int:
-        """The least that can be allocated for a buffer of this size and its guards."""
+        """Returns the least that can be allocated for a buffer of this size and its guards."""
         granule = self.granularity()
         return -(-with_guards(size) // granule) * granule
 
     def alloc(self, size: int, content: Content = POISON) -> Buffer:
-        """All the steps in one."""
+        """Creates, maps and grants the memory for a new buffer."""
         total = self.rounded(size)
         return self.buffer(self.attach(self.create(total), total), size, content)
 
     def buffer(self, address: int, size: int, content: Content = POISON) -> Buffer:
-        """A buffer over a mapping that has room for its guards."""
+        """Returns a buffer over a mapping that has room for its guards."""
         return self.gpu.adopt("device" if self.node is None else "host-visible", address, size, content, lambda _: None)
 
     def create(self, size: int) -> int:
-        """The handle of new physical memory."""
+        """Creates physical memory, and returns its handle."""
         return self.own(self.gpu.context.get("vmm_create", OUT, size, ctypes.byref(self.properties()), 0))
 
     def own(self, handle: int) -> int:
@@ -131,7 +131,7 @@ class Vmm:
         return opened
 
     def receive(self, shared: Shared) -> int:
-        """The handle of what `export` gave, here or in another process."""
+        """Imports what `export` gave, here or in another process, and returns its handle."""
         context, driver = self.gpu.context, self.gpu.context.driver
         kind = driver[f"share_{self.sharing}"]
         if isinstance(shared, int) and self.gpu.api == "hip" and driver.version < _DESCRIPTOR_BY_VALUE_SINCE:
@@ -142,7 +142,7 @@ class Vmm:
 
 @contextmanager
 def _by_address_and_by_value(descriptor: int) -> Iterator[int]:
-    """An address that holds the descriptor, and whose low 32 bits are the descriptor too.
+    """Yields an address that holds the descriptor, and whose low 32 bits are the descriptor too.
 
     Older HIP reads through the argument, and crashes on a value. Builds with the later change cut it to an int.
     """
@@ -153,7 +153,7 @@ def _by_address_and_by_value(descriptor: int) -> Iterator[int]:
 
 
 def open_descriptor(number: int) -> int:
-    """What an export gave, if it can be one. The three standard streams are open already."""
+    """Checks that an export gave a possible descriptor, and returns it. The three standard ones are open already."""
     if number <= 2:
         raise Mismatch(f"an export succeeded and gave {number} as its descriptor")
     return number
@@ -161,7 +161,7 @@ def open_descriptor(number: int) -> int:
 
 @need("gpu.vmm.rdma", after=[virtual_memory])
 def rdma_capable(gpu: Gpu) -> Unmet | None:
-    """HIP took the flag before it had the attribute."""
+    """Requires memory that a NIC can reach. An unknown attribute passes: HIP took the flag before it had that."""
     return (
         lacks_hardware("no NIC can reach the device's virtual memory") if capability(gpu, "has_rdma_vmm") == 0 else None
     )
@@ -169,7 +169,7 @@ def rdma_capable(gpu: Gpu) -> Unmet | None:
 
 @need("gpu.vmm.uncached", after=[runs_on("hip"), virtual_memory])
 def uncached_allocations(gpu: Gpu) -> Unmet | None:
-    """They came with ROCm 7.0.2, which HIP's version doesn't tell from 7.0.0. Its granularity query does."""
+    """Requires ROCm 7.0.2. HIP's version doesn't tell that from 7.0.0, but its granularity query does."""
     driver = gpu.context.driver
     if driver.version == (7, 0):
         query = ctypes.pointer(ctypes.c_size_t()), ctypes.byref(Vmm(gpu, uncached=True).properties()), 0
@@ -188,7 +188,7 @@ def descriptor_handles(gpu: Gpu) -> Unmet | None:
 
 @need("gpu.vmm.fabric", after=[virtual_memory])
 def fabric_handles(gpu: Gpu) -> Unmet | None:
-    """The attribute describes the GPU. Whether the service runs, the driver tells only by two documented refusals."""
+    """Requires the attribute and the service. The driver shows a missing service only by two documented refusals."""
     if unmet := unless_advertised(gpu, "has_fabric_handles", "fabric handles"):
         return unmet
     vmm, handle = Vmm(gpu, sharing="fabric"), ctypes.c_void_p()
@@ -221,7 +221,7 @@ def numa_nodes_of_gpus(gpu: Gpu) -> list[int]:
 
 @need("gpu.vmm.host_numa.used", after=[host_numa_allocations])
 def nccl_uses_host_numa(gpu: Gpu) -> Unmet | None:
-    """Each rank tries one allocation on its GPU's node, and takes /dev/shm after any error. If all do, they meet."""
+    """Requires that NCCL would use it: each rank tries its GPU's node, and if all fail, all fall back to /dev/shm."""
     environ = gpu.trial.facts.topology.environ
     for name in ("NCCL_CUMEM_ENABLE", "NCCL_CUMEM_HOST_ENABLE"):
         if nccl_number(environ, name, -1) == 0:

@@ -31,7 +31,7 @@ class _Block:
 
 
 class GpuWalker(Walker):
-    """It waits only where two streams, or a stream and the host, share a buffer, so each wait is needed.
+    """A walk that waits only where two streams, or a stream and the host, share a buffer, so each wait is needed.
 
     No result is overwritten or freed before it has been verified.
     """
@@ -142,7 +142,7 @@ class GpuWalker(Walker):
         return stream
 
     def _record(self, stream: int) -> int:
-        """Any event will do: a wait that is already queued keeps the record that it saw."""
+        """Records a random event. Any will do: a wait that is already queued keeps the record that it saw."""
         event = self.dice.randrange(len(self._events))
         self.log(f"record e{event} on s{stream}")
         self._streams[stream].record(self._events[event])

@@ -29,7 +29,7 @@ class ReceivedEvent(NamedTuple):
 
 
 def ip_of(nic: Nic) -> str | None:
-    """The port's routable address: its GID's on RoCE, its IPoIB interface's on InfiniBand."""
+    """Returns the port's routable address: its GID's on RoCE, its IPoIB interface's on InfiniBand."""
     if nic.port.ethernet:
         return None if nic.port.address.ip.is_link_local else str(nic.port.address.ip)
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
@@ -41,7 +41,7 @@ def ip_of(nic: Nic) -> str | None:
 
 
 class ConnectionManager:
-    """One event channel and one id, which either listens or dials."""
+    """One event channel and one id, which either listens or connects."""
 
     def __init__(self, nic: Nic) -> None:
         self.trial = nic.trial
@@ -84,7 +84,7 @@ class ConnectionManager:
         return response.private_data
 
     def disconnect(self, *, first: bool) -> None:
-        """Both ends call it. The second learns of it from the first."""
+        """Disconnects. Both ends call it, and the second waits for the first one's event."""
         if first:
             CM.call("disconnect", self.id)
         self.expect(CmEvent.DISCONNECTED)
@@ -117,7 +117,7 @@ class ConnectionManager:
             qp.modify(attributes, mask.value)
 
     def _parameters(self, qp: Qp, private_data: bytes) -> structs.ConnParam:
-        """It points into `private_data`, which the caller keeps."""
+        """Returns the connection's parameters. They point into `private_data`, which the caller must keep."""
         pointer = ctypes.cast(ctypes.c_char_p(private_data), ctypes.c_void_p).value
         reads, retries = min(qp.port.limits.max_qp_rd_atom, 1), self.trial.settings.config.qp_retries
         return structs.ConnParam(pointer, len(private_data), reads, reads, 0, retries, RNR_RETRY_FOREVER, 0, qp.number)

@@ -23,7 +23,7 @@ _CQ_DEPTH = 1024
 
 
 class Domain:
-    """Frees what it makes when the check ends, newest first. A free that fails, fails the check."""
+    """A protection domain. It frees what it made when the check ends, newest first; a failed free fails the check."""
 
     def __init__(self, port: Port) -> None:
         self.port = port
@@ -52,7 +52,7 @@ class Domain:
         misalignment: int = 0,
         iova: int | None = None,
     ) -> HostRegion:
-        """New host memory, registered. It starts `misalignment` bytes into a page."""
+        """Allocates and registers host memory that starts `misalignment` bytes into a page."""
         pages = Pages(self.trial, size, misalignment)
         plain = self.register(pages.pointer, size, access, iova=iova)
         region = HostRegion(**vars(plain), pages=pages, origin=plain.address)
@@ -68,7 +68,7 @@ class Domain:
         return self.adopt(VERBS.call("reg_mr_iova2", self.pd, pointer, size, iova, access), iova, size)
 
     def register_dmabuf(self, fd: int, offset: int, size: int, iova: int, access: Access = USUAL_ACCESS) -> Region:
-        """`iova` and `offset` must lie equally far into a page."""
+        """Registers a dma-buf. `iova` and `offset` must lie equally far into a page."""
         return self.adopt(VERBS.call("reg_dmabuf_mr", self.pd, offset, size, iova, fd, access), iova, size)
 
     def adopt(self, handle: int, iova: int, size: int) -> Region:
@@ -78,7 +78,7 @@ class Domain:
 
     @cached_property
     def cq(self) -> Cq:
-        """The completion queue of every queue pair that names no other. So any wait sees any error."""
+        """Returns the default completion queue. Queue pairs share it, so any wait sees any error."""
         return Cq(self.port, min(_CQ_DEPTH, self.port.limits.max_cqe))
 
     def srq(self, depth: int, limit: int = 0) -> int:
@@ -90,23 +90,23 @@ class Domain:
         return self.own(VERBS.call("create_ah", self.pd, route), "destroy_ah")
 
     def fresh_qp(self, shape: Shape = USUAL_SHAPE) -> Qp:
-        """In the state RESET."""
+        """Creates a queue pair in the state RESET."""
         return Qp(self.port, self.pd, shape.cq or self.cq, shape, self._psns.getrandbits(24))
 
     def qp(self, shape: Shape = USUAL_SHAPE) -> Qp:
-        """Ready to connect, or for datagrams, to send."""
+        """Creates a queue pair that is ready to connect, or for datagrams, to send."""
         qp = self.fresh_qp(shape)
         qp.initialise()
         return qp
 
     def connect(self, peer: Peer, shape: Shape = USUAL_SHAPE) -> Qp:
-        """Our end of a connection to the other rank, which makes the same call."""
+        """Returns our end of a connection to the other rank, which makes the same call."""
         qp = self.qp(shape)
         join(qp, peer)
         return qp
 
     def loopback(self, shape: Shape = USUAL_SHAPE, *, to: "Domain | None" = None) -> tuple[Qp, Qp]:
-        """Both ends of a connection within this process. The second is in the domain `to`, by default this one."""
+        """Returns both ends of a connection within this process. The second is in the domain `to`, or this one."""
         near, far = self.qp(shape), (to or self).qp(shape)
         join_locally(near, far)
         return near, far
@@ -128,13 +128,13 @@ def join_locally(near: Qp, far: Qp) -> None:
 
 
 def paired_regions(domain: Domain, peer: Peer, size: int, tag: int = 1) -> tuple[HostRegion, Remote]:
-    """Our region and the other rank's. The initiator's holds the pattern `tag`, and the target's is poisoned."""
+    """Returns our region and the other rank's. The initiator's holds the pattern `tag`; the target's is poisoned."""
     ours = domain.region(size, Pattern(tag) if peer.is_initiator else POISON)
     return ours, peer.exchange(ours.remote)
 
 
 def write_to_peer(domain: Domain, qp: Qp, peer: Peer, size: int = 4 * KiB, tag: int = 1) -> None:
-    """Both ranks call it."""
+    """Writes a pattern from the initiator to the target, and verifies it. Both ranks call it."""
     ours, theirs = paired_regions(domain, peer, size, tag)
     if peer.is_initiator:
         qp.run(write(ours, theirs))
@@ -143,6 +143,6 @@ def write_to_peer(domain: Domain, qp: Qp, peer: Peer, size: int = 4 * KiB, tag: 
 
 
 def write_locally(domain: Domain, qp: Qp, target: HostRegion, tag: int = 1) -> None:
-    """`qp` is one end of a loopback."""
+    """Writes a pattern through `qp`, which is one end of a loopback, and verifies it."""
     qp.run(write(domain.region(target.size, Pattern(tag)), target.remote))
     target.expect(Pattern(tag))

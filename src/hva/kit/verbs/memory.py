@@ -16,7 +16,7 @@ R = TypeVar("R", bound="Region")
 
 
 class Remote(Struct, frozen=True):
-    """What another queue pair needs to reach a region. It can be sent to a Peer."""
+    """The address and key with which another queue pair reaches a region. It can be sent to a Peer."""
 
     address: int
     rkey: int
@@ -46,7 +46,7 @@ class Region:
         return replace(self, address=self.address + offset, size=size)
 
     def split(self: R, count: int) -> list[R]:
-        """Equal parts, in order."""
+        """Splits the region into equal parts, in order."""
         size = self.size // count
         return [self.part(position * size, size) for position in range(count)]
 

@@ -36,7 +36,7 @@ def _is_made_by(nic: Nic, vendors: tuple[int, ...], kind: str) -> Unmet | None:
 
 
 def symbol(table: Table, op: str, *after: Need) -> Need:
-    """The installed library is there, and new enough to have the operation."""
+    """Requires an installed library that is new enough to have the operation."""
     return need(table.entries[op].symbol, after=(*Nic.needs, *after), table=table, op=op)(_has_symbol)
 
 
@@ -68,7 +68,7 @@ def SRQS(nic: Nic) -> Unmet | None:
 
 
 def takes_dmabuf(domain: int) -> bool:
-    """NCCL's probe: a driver that has the call complains of the descriptor instead."""
+    """Probes for dma-buf support as NCCL does: a driver that has the call complains of the descriptor instead."""
     return VERBS.attempt("reg_dmabuf_mr", domain, 0, 0, 0, -1, 0) not in UNSUPPORTED
 
 
@@ -93,6 +93,6 @@ def DATA_DIRECT(nic: Nic) -> Unmet | None:
 
 
 def data_direct_path(domain: Domain) -> str:
-    """Where under /sys the NIC's second PCI function is, the one beside a GPU."""
+    """Returns the path under /sys of the NIC's second PCI function, the one beside a GPU."""
     MLX5.call(DATA_DIRECT_PATH, domain.port.context, buffer := ctypes.create_string_buffer(4 * KiB), len(buffer))
     return buffer.value.decode(errors="replace")

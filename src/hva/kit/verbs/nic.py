@@ -33,7 +33,7 @@ def USABLE_NIC(trial: Trial) -> Unmet | None:
 
 
 def nic_port_of(trial: Trial) -> NicPort | None:
-    """The rank's NIC and port, as sysfs describes them."""
+    """Returns the rank's NIC and port, as sysfs describes them."""
     placement = trial.slot.placement
     nic = trial.facts.topology.nic(placement.hca)
     port = nic.port(placement.port) if nic else None
@@ -107,5 +107,5 @@ class Nic(Domain, Fixture):
         super().__init__(Port(trial, nic_port.nic.name, nic_port.port.number, trial.slot.placement.gid_index))
 
     def call(self, symbol: str, *args: object, returns_pointer: bool = False) -> int:
-        """Any function of the verbs libraries, with ctypes values or plain integers as arguments."""
+        """Calls any function of the verbs libraries, with ctypes values or plain integers as arguments."""
         return call_by_symbol(symbol, args, returns_pointer)

@@ -27,7 +27,7 @@ _LONGEST_NAP_S = 0.02
 
 
 class Address(Struct, frozen=True):
-    """What the other end must know of a port."""
+    """A port's address and limits, as the other end needs them."""
 
     # For messages: `node7/mlx5_3`.
     name: str
@@ -41,24 +41,24 @@ class Address(Struct, frozen=True):
 
     @property
     def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-        """The GID as RoCE reads it."""
+        """Returns the GID as RoCE reads it."""
         address = ipaddress.IPv6Address(self.gid)
         return address.ipv4_mapped or address
 
     @property
     def subnet(self) -> bytes:
-        """An InfiniBand GID's prefix, less the floating LID, which differs within a subnet too."""
+        """Returns an InfiniBand GID's prefix, less the floating LID, which differs within a subnet too."""
         return self.gid[:4] + self.gid[6:8]
 
     def lid_from(self, here: "Address") -> int:
-        """A LID means nothing beyond its subnet. A routable GID holds a floating one, which does."""
+        """Returns the LID to use from `here`: beyond its subnet, the floating one that a routable GID holds."""
         floating = int.from_bytes(self.gid[4:6], "big")
         return floating if floating and self.subnet != here.subnet else self.lid
 
 
 @contextmanager
 def listed_devices() -> Iterator[dict[str, int]]:
-    """The devices that libibverbs has a provider for, by name. A pointer outlives the block only if it is opened."""
+    """Yields the devices that libibverbs has a provider for, by name. Only an opened one outlives the block."""
     count = ctypes.c_int()
     array = VERBS.call("get_device_list", count)
     try:
@@ -73,7 +73,7 @@ def mtu_bytes(mtu: int) -> int:
 
 
 class Port:
-    """Opens the device for as long as the check runs."""
+    """A port of a device that stays open for as long as the check runs."""
 
     def __init__(self, trial: Trial, device: str, number: int, gid_index: int) -> None:
         self.trial = trial
@@ -131,7 +131,7 @@ class Port:
         return socket.ntohs(key.value)
 
     def _nccl_pkey_index(self) -> int:
-        """In a tenant's partition, the first key is often one with which no two hosts may talk."""
+        """Returns the index that NCCL would use. In a tenant's partition, the first key often joins no two hosts."""
         topology, count = self.trial.facts.topology, self.attributes.pkey_tbl_len
         index = job_settings.nccl_pkey_index(topology.environ)
         if index and index >= count:
@@ -144,7 +144,7 @@ class Port:
         return min(job_settings.full_indexes(port.pkeys if port else ()), default=0)
 
     def route_to(self, there: Address, *, with_header: bool = False) -> structs.AhAttr:
-        """By LID within an InfiniBand subnet; by GID on RoCE, between subnets, and where a header is asked for."""
+        """Builds the route: by LID within an InfiniBand subnet; by GID on RoCE, across subnets, or with a header."""
         here, config, environ = self.address, self.trial.settings.config, self.trial.facts.topology.environ
         if here.ethernet != there.ethernet:
             roce, infiniband = (here, there) if here.ethernet else (there, here)

@@ -47,7 +47,7 @@ _INTEL = 0x8086
 
 
 class Endpoint(Struct, frozen=True):
-    """What the other end must know of a queue pair. It can be sent to a Peer."""
+    """A queue pair's address, number and first PSN, as the other end needs them. It can be sent to a Peer."""
 
     address: Address
     number: int
@@ -56,7 +56,7 @@ class Endpoint(Struct, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    """How a queue pair differs from the usual one."""
+    """The type, capacities and options of a queue pair."""
 
     kind: QpType = QpType.RC
     sends: int = 64
@@ -77,7 +77,7 @@ class Shape:
 
 
 class Qp:
-    """Starts in the state RESET. `Domain.qp` gives one that is ready to connect."""
+    """A queue pair, which starts in the state RESET. `Domain.qp` gives one that is ready to connect."""
 
     def __init__(self, port: Port, pd: int, cq: Cq, shape: Shape, psn: int) -> None:
         self.port = port
@@ -108,7 +108,7 @@ class Qp:
         return Endpoint(self.port.address, self.number, self.psn)
 
     def move_to(self, state: QpState, **attributes: object) -> None:
-        """`attributes` are fields of `ibv_qp_attr`."""
+        """Moves to the state. `attributes` are fields of `ibv_qp_attr`."""
         attributes["qp_state"] = state
         self.modify(structs.QpAttr(**attributes), sum(_MASKS[name] for name in attributes))
 
@@ -116,7 +116,7 @@ class Qp:
         VERBS.call(f"modify_qp.{QpState(attributes.qp_state).name.lower()}", self.handle, attributes, mask)
 
     def initialise(self) -> None:
-        """From RESET to INIT, where receives can be posted. A datagram queue pair goes on to RTS."""
+        """Moves from RESET to INIT, where receives can be posted. A datagram queue pair goes on to RTS."""
         place = {"port_num": self.port.number, "pkey_index": self.port.pkey_index}
         if self.shape.kind == QpType.UD:
             self.move_to(QpState.INIT, qkey=QKEY, **place)
@@ -131,7 +131,7 @@ class Qp:
         self.move_to(QpState.INIT, qp_access_flags=access, **place)
 
     def connect(self, other: Endpoint) -> None:
-        """From INIT to RTS, with the smaller MTU of the two ends."""
+        """Moves from INIT to RTS, with the smaller MTU of the two ends."""
         here, there, config = self.port.address, other.address, self.port.trial.settings.config
         mtu = min(here.mtu, there.mtu)
         self.mtu, self.partner = mtu_bytes(mtu), there.name
@@ -155,7 +155,7 @@ class Qp:
         )
 
     def reset(self) -> None:
-        """From any state to INIT, with nothing pending."""
+        """Moves from any state to INIT, with nothing pending."""
         self.move_to(QpState.RESET)
         self.expect_state(QpState.RESET)
         for queue in (self._sends, self._receives):
@@ -165,7 +165,7 @@ class Qp:
         self.initialise()
 
     def query(self, *names: str) -> structs.QpAttr:
-        """Only the named fields are defined."""
+        """Queries the named attributes. The result's other fields are undefined."""
         attributes = structs.QpAttr()
         VERBS.call("query_qp", self.handle, attributes, sum(_MASKS[name] for name in names), structs.QpInitAttr())
         return attributes
@@ -176,7 +176,7 @@ class Qp:
             raise Mismatch(f"the queue pair is in {seen}, expected {state.name}", call="ibv_query_qp", error=seen)
 
     def prepare(self, *works: Work) -> tuple["ctypes.Array[structs.SendWr]", PostedRequest]:
-        """The requests as one chain, for the caller to post, and the ticket of the last."""
+        """Returns the requests as one chain, for the caller to post, and the last as a PostedRequest."""
         posted_requests = [self._sends.admit(work.expected) for work in works]
         return chain_of(works, [posted.wr_id for posted in posted_requests]), posted_requests[-1]
 
@@ -225,20 +225,20 @@ class Qp:
 
 
 def reported_mtu(qp: Qp) -> int:
-    """As the driver reports it. bnxt_re shifts the field twice and always says 256, so there it is what we asked."""
+    """Returns the MTU that the driver reports. bnxt_re shifts it twice and always says 256, so there we return ours."""
     return qp.mtu if qp.port.limits.vendor_id == _BROADCOM else mtu_bytes(qp.query("path_mtu").path_mtu)
 
 
 def reported_port(qp: Qp) -> int:
-    """As the driver reports it, if there is a choice. ionic and older bnxt_re have one port, and call it 0."""
+    """Returns the port that the driver reports, if it has several. ionic and older bnxt_re call their one port 0."""
     return qp.port.number if qp.port.limits.phys_port_cnt == 1 else int(qp.query("port_num").port_num)
 
 
 def source_mask(port: Port) -> int:
-    """The bits of a completion's `src_qp` that can be trusted. bnxt_re's provider garbles the top byte."""
+    """Returns the bits of a completion's `src_qp` that can be trusted. bnxt_re's provider garbles the top byte."""
     return 0xFFFF if port.limits.vendor_id == _BROADCOM else 0xFF_FFFF
 
 
 def reuses_queue_pairs(port: Port) -> bool:
-    """irdma takes RESET for its own error state, and then refuses INIT."""
+    """Tells whether a reset queue pair works again. irdma takes RESET for its error state, and then refuses INIT."""
     return bool(port.limits.vendor_id != _INTEL)

@@ -23,7 +23,7 @@ from hva.model.units import format_size
 
 
 def with_separate_cqs(domain: Domain, shape: Shape) -> tuple[Shape, Cq]:
-    """The shape with a new completion queue for its sends, and another for its receives, which is returned."""
+    """Returns the shape with new, separate completion queues for sends and receives, and the one for receives."""
     sends, receives = Cq(domain.port, shape.sends), Cq(domain.port, shape.receives)
 
     def create(pd: int, init: QpInitAttr) -> int:
@@ -34,7 +34,7 @@ def with_separate_cqs(domain: Domain, shape: Shape) -> tuple[Shape, Cq]:
 
 
 class Ring:
-    """Nothing else may complete on its completion queue while a loop runs. The number of requests is a power of 2."""
+    """A ring of 2^n requests. Nothing else may complete on its completion queue while a loop runs."""
 
     def __init__(
         self, qp: Qp, cq: Cq, op: str, requests: Sequence[Any], expected: ExpectedCompletion, stride: int = 1
@@ -48,13 +48,13 @@ class Ring:
 
     @classmethod
     def of_sends(cls, qp: Qp, works: Sequence[Work], stride: int = 1) -> "Ring":
-        """Only every `stride`-th is signalled, so a loop must post a multiple of that."""
+        """Builds a ring of sends. Only every `stride`-th is signalled, so a loop must post a multiple of that."""
         thinned = [work.unsignalled() if number % stride else work for number, work in enumerate(works, 1)]
         return cls(qp, qp.cq, "post_send", [chain_of([work], [0]) for work in thinned], works[0].expected, stride)
 
     @classmethod
     def of_receives(cls, qp: Qp, cq: Cq, targets: Sequence[Region], *, of_writes: bool = False) -> "Ring":
-        """For sends that fill the targets, or for writes with an immediate that do."""
+        """Builds a ring of receives, for sends that fill the targets or for writes with an immediate that do."""
         requests = [RecvWr(0, None, *scatter_list([] if of_writes else [target])) for target in targets]
         opcode, size = WcOpcode.RECV_RDMA_WITH_IMM if of_writes else WcOpcode.RECV, targets[0].size
         expected = ExpectedCompletion(
@@ -68,7 +68,7 @@ class Ring:
         _run(native().hva_verbs_stream, [self], ctypes.byref(self.state), done + count, done)
 
     def stream(self, count: int) -> float:
-        """The seconds until `count` more have completed, with the ring kept full."""
+        """Keeps the ring full until `count` more have completed, and returns the seconds that it took."""
         total = self.state.completed + count
         return _run(native().hva_verbs_stream, [self], ctypes.byref(self.state), total, total) / 1e9
 

@@ -61,7 +61,7 @@ def stream_sizes(meter: Meter) -> list[int]:
 
 
 def stream(nic: Nic, peer: Peer, meter: Meter, name: str, verb: Verb, size: int, allocate: Allocate) -> None:
-    """The GB/s of one queue pair with `DEPTH` requests in flight. `size` is rounded down to a power of 2."""
+    """Records the GB/s of one queue pair with `DEPTH` requests in flight. `size` is rounded down to a power of 2."""
     size = 1 << size.bit_length() - 1
     pieces = max(1, min(DEPTH, _FOOTPRINT // size))
     # As perftest and NCCL do. Some CPUs take strictly ordered writes at a fraction of a port's rate.
@@ -101,7 +101,7 @@ def stream(nic: Nic, peer: Peer, meter: Meter, name: str, verb: Verb, size: int,
 
 
 def ping_pong(nic: Nic, peer: Peer, meter: Meter, name: str, verb: Verb, allocate: Allocate) -> None:
-    """The latency of 8 bytes, and its 99th percentile: half a round trip, or all of a read.
+    """Records the latency of 8 bytes, and its 99th percentile: half a round trip, or all of a read.
 
     A write's arrival is seen in memory, or where the CPU can't look, by its immediate.
     """
@@ -147,7 +147,7 @@ def ping_pong(nic: Nic, peer: Peer, meter: Meter, name: str, verb: Verb, allocat
 
 
 def time_completions(meter: Meter, name: str, qp: Qp, work: Work) -> None:
-    """From posting the request to its completion, on one rank. The caller compares the data afterwards."""
+    """Times a request from its post to its completion, on one rank. The caller compares the data afterwards."""
     if meter.wanted:
         ring = Ring.of_sends(qp, [work])
         count = _turns_in_a_sample(ring.turns(_FIRST_TURNS))
@@ -185,7 +185,7 @@ def time_announced_writes(meter: Meter, name: str, qp: Qp, peer: Peer, sender: i
 
 
 def time_writes_to_peer(meter: Meter, name: str, qp: Qp, peer: Peer, ours: HostRegion, work: Work) -> None:
-    """As `time_completions`, for both ranks to call. The work writes the initiator's `ours` over the target's."""
+    """Times a write of the initiator's `ours` over the target's, as `time_completions` does. Both ranks call it."""
     if not meter.on:
         return
     ours.fill(_TIMED if peer.is_initiator else POISON)
@@ -199,12 +199,12 @@ def time_writes_to_peer(meter: Meter, name: str, qp: Qp, peer: Peer, ours: HostR
 
 
 def _passes(meter: Meter) -> Iterator[tuple[int, bool]]:
-    """A pattern's tag, and whether the pass is timed. The first pass is the warm-up of the second."""
+    """Yields a pattern's tag, and whether the pass is timed. The first pass is the warm-up of the second."""
     return enumerate((False, True) if meter.on else (False,))
 
 
 def _counts(peer: Peer, meter: Meter, count: int, timed: bool) -> Iterator[int]:
-    """The operations of each sample, which the initiator decides. It ends on the target only once all are done."""
+    """Yields the operations of each sample, which the initiator decides. The target's ends once all are done."""
     if peer.is_target:
         yield from iter(lambda: peer.receive(int), 0)
         return
@@ -223,7 +223,7 @@ def _turns_in_a_sample(seconds: Sequence[float]) -> int:
 
 
 def _record_latencies(meter: Meter, name: str, batches: Sequence[Sequence[float]], receipt: Receipt) -> None:
-    """A sample is one batch's median, or its 99th percentile."""
+    """Records each batch's median and its 99th percentile, each as one sample."""
     for batch in map(sorted, batches):
         receipt = replace(receipt, warmup=_FIRST_TURNS, operations=len(batch))
         meter.record(name, "us/op", [median(batch) * 1e6], receipt)
@@ -231,7 +231,7 @@ def _record_latencies(meter: Meter, name: str, batches: Sequence[Sequence[float]
 
 
 def _receipt(nic: Nic, peer: Peer, meter: Meter, qp: Qp, memory: Memory, saturates: bool) -> Receipt:
-    """The ranks tell each other their links, and why their figures are withheld, if they are."""
+    """Builds the receipt. The ranks exchange their links, and any reasons to withhold their figures."""
     if not meter.on:
         return Receipt()
     for reason in peer.exchange(nic.trial.withheld, list[str]):
@@ -252,7 +252,7 @@ def _receipt_of(qp: Qp, *works: Work) -> Receipt:
 
 
 def _connection(qp: Qp) -> str:
-    """As the driver reports it."""
+    """Describes the connection as the driver reports it."""
     seen = qp.query("dest_qp_num", "max_rd_atomic")
     return (
         f"from {qp.port.address.name} to queue pair {seen.dest_qp_num} of {qp.partner}, "

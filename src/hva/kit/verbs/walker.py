@@ -29,7 +29,7 @@ class _Transfer:
 
 
 class NicWalker(Walker):
-    """Transfers run at once unless one writes what another touches. Each is verified as soon as it has completed."""
+    """A walk whose transfers run at once unless one writes what another touches. Each is verified on completion."""
 
     def __init__(self, domain: Domain, number: int = 0) -> None:
         super().__init__(domain.trial, number)
@@ -93,7 +93,7 @@ class NicWalker(Walker):
         self._pending[connection].append(_Transfer(target, source, posted_requests))
 
     def _write(self, near: Qp, far: Qp, target: HostRegion, source: HostRegion) -> list[PostedRequest]:
-        """As NCCL does it: the data unsignalled, and behind it an empty write whose immediate tells the receiver."""
+        """Writes as NCCL does: the data unsignalled, and then an empty write whose immediate tells the receiver."""
         immediate = self.dice.getrandbits(32)
         arrival = far.receive_write(0, immediate)
         return [near.post(write(source, target.remote).unsignalled(), write((), target.remote, immediate)), arrival]

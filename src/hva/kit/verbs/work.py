@@ -30,7 +30,7 @@ QKEY = 0x11111111
 
 @dataclass(frozen=True)
 class Destination:
-    """Where a datagram goes."""
+    """The address handle and queue pair that a datagram goes to."""
 
     address_handle: int
     qp_number: int
@@ -38,7 +38,7 @@ class Destination:
 
 @dataclass(frozen=True)
 class ExpectedCompletion:
-    """What a completion must say. Of a failed one, only the status, the id and the queue pair are defined."""
+    """The fields that a completion must have. A failed one defines only the status, the id and the queue pair."""
 
     # The work request's opcode, for `Mismatch.call`.
     call: str
@@ -68,11 +68,11 @@ class Work:
         return replace(self, flags=self.flags & ~SendFlag.SIGNALED)
 
     def inline(self) -> "Work":
-        """The CPU copies the data into the request, so it needs no key and may be reused at once."""
+        """Returns the request as inline: the CPU copies the data in, so it needs no key and may be reused at once."""
         return replace(self, flags=self.flags | SendFlag.INLINE)
 
     def refused(self, *statuses: Status) -> "Work":
-        """It must end with one of these errors."""
+        """Returns the request, now expected to end with one of these errors."""
         return replace(self, statuses=statuses)
 
     @property
@@ -121,7 +121,7 @@ def compare_swap(previous: Region, word: Remote, expected: int, new: int) -> Wor
 
 
 def last_signalled(works: Sequence[Work]) -> list[Work]:
-    """The chain as a collective's proxy posts it: with one completion, at its end."""
+    """Returns the chain as a collective's proxy posts it: with one completion, at its end."""
     return [*(work.unsignalled() for work in works[:-1]), works[-1]]
 
 
@@ -130,13 +130,13 @@ def regions_of(local: Local) -> tuple[Region, ...]:
 
 
 def scatter_list(regions: Sequence[Region]) -> tuple[Any, int]:
-    """Empty regions are left out, because to some NICs an entry of length 0 means 2 GiB."""
+    """Returns the SGEs and their count. Empty regions are left out: to some NICs a length of 0 means 2 GiB."""
     entries = [Sge(region.address, region.size, region.lkey) for region in regions if region.size]
     return (Sge * len(entries))(*entries), len(entries)
 
 
 def chain_of(works: Sequence[Work], ids: Sequence[int]) -> "ctypes.Array[SendWr]":
-    """The requests in C's form, linked in order."""
+    """Returns the requests in C's form, linked in order."""
     chain = (SendWr * len(works))()
     for position, (work, wr_id) in enumerate(zip(works, ids, strict=True)):
         work.encode(request := chain[position])

@@ -28,14 +28,14 @@ _run_host_function = HostFunction(lambda key: _host_functions[key]())
 
 
 def callback(function: Callable[[], object]) -> tuple[Any, int]:
-    """The C function and its argument. They stay valid, because a graph makes the call again at each replay."""
+    """Returns the C function and its argument. They stay valid, because a graph calls it again at each replay."""
     key = next(_keys)
     _host_functions[key] = function
     return _run_host_function, key
 
 
 def argument_pointers(launch: Launch) -> Any:
-    """The array that says where each of a kernel's arguments is."""
+    """Returns the array of pointers to a kernel's arguments."""
     return (ctypes.c_void_p * len(launch.args))(*map(ctypes.addressof, launch.args)) if launch.args else None
 
 
@@ -197,7 +197,7 @@ class Context(Backend):
 
 
 def copy_batch(context: Context, copies: Sequence[Copy], stream: int) -> None:
-    """Each source is read in the stream's order. CUDA must be told so, and HIP supports no attributes."""
+    """Queues copies in one call, each read in stream order. CUDA must be told so, and HIP takes no attributes."""
     driver, count = context.driver, len(copies)
     targets = (ctypes.c_void_p * count)(*(copy.target for copy in copies))
     sources = (ctypes.c_void_p * count)(*(copy.source for copy in copies))

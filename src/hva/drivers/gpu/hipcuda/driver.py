@@ -48,15 +48,15 @@ class Driver:
         self.table.effects = lies(self.table, not_ready=self["not_ready"]) | EFFECTS
 
     def __getitem__(self, key: str) -> int:
-        """A constant's value."""
+        """Returns a constant's value."""
         return self._constants[key].value
 
     def knows(self, key: str) -> bool:
-        """Whether this vendor has the constant, in the installed version."""
+        """Tells whether this vendor has the constant, in the installed version."""
         return key in self._constants and self.version >= self._constants[key].since
 
     def offers(self, op: str) -> bool:
-        """Whether programs built for the installed version call this form of an operation."""
+        """Tells whether programs built for the installed version call this form of an operation."""
         entry = self.table.entries.get(op)
         return isinstance(entry, Function) and entry.since <= self.version and self.table.has(op)
 
@@ -76,7 +76,7 @@ class Driver:
 
     @cached_property
     def release(self) -> tuple[int, ...]:
-        """HIP's major, minor and patch numbers, or CUDA's major and minor. It answers with no GPU too."""
+        """Returns HIP's major, minor and patch numbers, or CUDA's major and minor. Needs no GPU."""
         with spared():
             return self.decode_version(self.get("runtime_version" if self.vendor == "hip" else "driver_version", OUT))
 
@@ -135,7 +135,7 @@ class Driver:
 
 @cache
 def load(backend: str) -> Driver:
-    """The process's one driver for `hip`, `cuda`, `sim-hip` or `sim-cuda`. Its first call loads the library."""
+    """Returns the process's one driver for `hip`, `cuda`, `sim-hip` or `sim-cuda`. Its first call loads the library."""
     vendor: Vendor = "hip" if backend.endswith("hip") else "cuda"
     for name in (*_SERIALISING, *_WITHOUT_JIT):
         os.environ.pop(name, None)
@@ -163,6 +163,6 @@ def _plain(result: Any) -> Any:
 
 
 def _hip_uuid(raw: bytes) -> str | None:
-    """HIP keeps the 16 hex digits of the GPU's unique id as text. A GPU that has no such id gives something else."""
+    """Decodes HIP's UUID, which is 16 hex digits as text. Returns None for a GPU that has no unique id."""
     text = raw.decode("ascii", errors="replace")
     return f"GPU-{text}" if set(text) <= set("0123456789abcdefABCDEF") else None

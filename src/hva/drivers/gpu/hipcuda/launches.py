@@ -20,7 +20,7 @@ _ENTRY = struct.Struct("<QQQ")
 
 
 def bundle(code_objects: Mapping[str, bytes]) -> bytes:
-    """Clang's offload bundle, with a code object for each architecture and the empty entry for the host."""
+    """Returns Clang's offload bundle, with a code object for each architecture and the empty entry for the host."""
     entries = {b"host-x86_64-unknown-linux-": b""}
     entries |= {f"hipv4-amdgcn-amd-amdhsa--{arch}".encode(): code for arch, code in code_objects.items()}
     head, body = _BUNDLE_MAGIC + struct.pack("<Q", len(entries)), b""
@@ -31,7 +31,7 @@ def bundle(code_objects: Mapping[str, bytes]) -> bytes:
 
 
 class FatBinary:
-    """HIP's. A symbol is any address of the host's that stands for the name, so each name stands for itself."""
+    """A unit that is registered with HIP. A symbol may be any host address, so that of the name's text serves."""
 
     def __init__(self, context: Context, code_objects: Mapping[str, bytes]) -> None:
         content = bundle(code_objects)
@@ -58,7 +58,7 @@ class FatBinary:
 
 
 class KernelLibrary:
-    """CUDA's."""
+    """A unit that is loaded as a CUDA library."""
 
     def __init__(self, context: Context, ptx: bytes) -> None:
         self._context = context
@@ -69,7 +69,7 @@ class KernelLibrary:
 
 
 def shape(context: Context, launch: Launch) -> list[Any]:
-    """The grid and the block, as the vendor takes them."""
+    """Returns the grid and the block, as the vendor takes them."""
     grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
     return [dim3(*grid), dim3(*block)] if context.api == "hip" else [*grid, *block]
 
@@ -90,7 +90,7 @@ def by_symbol(context: Context, launch: Launch, stream: int) -> None:
 
 
 def between_events(context: Context, start: int, stop: int, launch: Launch, stream: int) -> None:
-    """Only HIP has it."""
+    """Launches with a start and a stop event. Only HIP has this call."""
     arguments = *shape(context, launch), argument_pointers(launch), launch.shared, stream
     context.call("launch.events", launch.function, *arguments, start, stop, 0)
 
@@ -107,7 +107,7 @@ def cooperative(context: Context, launch: Launch, stream: int) -> None:
 
 
 def extended(context: Context, attributes: Mapping[str, Sequence[int]], launch: Launch, stream: int) -> None:
-    """`attributes` has the 32-bit words of each one's value, by the key of its constant."""
+    """Launches with attributes: the 32-bit words of each one's value, by the key of its constant."""
     records = (context.driver.structs["launch_attribute"] * len(attributes))()
     for record, (key, words) in zip(records, attributes.items(), strict=True):
         record.id = context.driver[key]

@@ -47,13 +47,13 @@ def with_headers(text: str) -> str:
 
 
 def stamp(unit: str) -> str:
-    """A comment that names the unit and this version of its source."""
+    """Returns a comment that names the unit and this version of its source."""
     return f"// hva unit {unit} {hashlib.sha256(source(unit).encode()).hexdigest()[:16]}\n"
 
 
 @cache
 def signatures(unit: str) -> Mapping[str, Signature]:
-    """The unit's kernels by name."""
+    """Returns the unit's kernels by name."""
     return {
         name: Signature(name, _types(name, parameters), bool(shares), bool(waits))
         for waits, name, parameters, shares in _KERNEL.findall(source(unit))
@@ -75,7 +75,7 @@ def module_globals(unit: str) -> list[str]:
 
 @cache
 def image(unit: str, backend: str, arch: str = "") -> bytes:
-    """The unit's code for a back end, by its `--backend` name. Raises LibraryError and DriverError.
+    """Returns the unit's code for a back end, by its `--backend` name. Raises LibraryError and DriverError.
 
     Only `hip` needs `arch`, the device's `gcnArchName`. The simulator knows a unit by the stamp that starts its image.
     """
@@ -93,10 +93,10 @@ def image(unit: str, backend: str, arch: str = "") -> bytes:
 
 
 def for_sm_90(ptx: bytes) -> bytes:
-    """NVIDIA defines clusters only from this target on. Assembled code keeps a note of its PTX's target."""
+    """Retargets PTX to sm_90, the first target with clusters. Assembled code keeps a note of its PTX's target."""
     return re.sub(rb"(?m)^\.target .*$", b".target sm_90", ptx)
 
 
 def with_multimem(ptx: bytes) -> bytes:
-    """For the unit `multicast`. The instructions take PTX 8.1 and sm_90, as multicast objects themselves do."""
+    """Puts the multimem instructions into the unit `multicast`. They take PTX 8.1 and sm_90, as multicast does."""
     return _STAND_IN.sub(rb"\1\2", re.sub(rb"(?m)^\.version .*$", b".version 8.1", for_sm_90(ptx)))

@@ -31,7 +31,7 @@ _RESULTS |= {5: "INVALID_OPTION", 6: "COMPILATION", 7: "BUILTIN_OPERATION_FAILUR
 
 
 def entries(prefix: str, product: str) -> list[Entry]:
-    """`prefix` is `hiprtc` or `nvrtc`; `product` is what its calls name the output: `Code` or `PTX`."""
+    """Declares the calls of `hiprtc` or `nvrtc`. `product` is what they name the output: `Code` or `PTX`."""
     texts = POINTER(c_char_p)
     return [
         Entry("create", f"{prefix}CreateProgram", [POINTER(c_void_p), c_char_p, c_char_p, c_int, texts, texts]),
@@ -93,7 +93,7 @@ def _mapped() -> list[tuple[range, Path]]:
 
 
 def _locate() -> Path:
-    """The file that holds hiprtc, by preference that of the runtime in use. ROCm 6 has it in the runtime too."""
+    """Finds the file that holds hiprtc, preferring that of the runtime in use. ROCm 6 has it in the runtime too."""
     runtimes = list(dict.fromkeys(file for _, file in _mapped() if file.name.startswith("libamdhip64.so")))
     sonames = ["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"]
     beside = [runtime.with_name(name) for runtime in runtimes for name in sonames]
@@ -126,7 +126,7 @@ def _compile_apart(library: Path, source: str, arch: str) -> bytes:
 
 
 def serve() -> None:
-    """The child: source on stdin, the code object on stdout, and whatever the compiler prints on stderr."""
+    """Compiles in the child process: source on stdin, the code object on stdout, and messages on stderr."""
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)
         try:
@@ -139,7 +139,7 @@ def serve() -> None:
 
 
 def cached(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
-    """What `build` gave for this key in an earlier run, or else what it gives now."""
+    """Returns what `build` gave for this key in an earlier run, or else what it gives now."""
     folder = _folder()
     if folder is None:
         return build()

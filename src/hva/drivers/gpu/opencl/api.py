@@ -103,7 +103,7 @@ class PciBusInfo(Structure):
 
 
 class _Creates(Convention):
-    """Returns what it made, and leaves the error code where its last argument points."""
+    """The convention of a call that returns a handle, and leaves the error code where its last argument points."""
 
     ctype = c_void_p
 
@@ -115,7 +115,7 @@ class _Creates(Convention):
 
 
 class _Allocates(Convention):
-    """Returns NULL on failure, and gives no reason."""
+    """The convention of a call that returns NULL on failure, with no error code."""
 
     ctype = c_void_p
 
@@ -127,7 +127,7 @@ class _Allocates(Convention):
 
 
 class _Silent(Convention):
-    """Returns nothing, so only a fault can make it fail."""
+    """The convention of a call that returns nothing, so that only a fault can make it fail."""
 
     ctype = None
 
@@ -148,7 +148,7 @@ _TRANSFER = [_HANDLE, _HANDLE, c_uint32, _SIZE, _SIZE, c_void_p, *_EVENTS]
 
 
 def _work(suffix: str) -> list[Entry]:
-    """The same functions serve the synchronous operations and those on a stream."""
+    """Declares the copies and fills. The same functions serve synchronous operations and those on a stream."""
     copy, fill = f"memcpy{suffix}", f"memset{suffix}"
     return [
         Entry(f"{copy}.h2d", "clEnqueueWriteBuffer", _TRANSFER),
@@ -254,13 +254,13 @@ def ask_text(table: Table, op: str, *about: int) -> str:
 
 
 def counted(handles: Sequence[int]) -> tuple[int, Any]:
-    """A list as two arguments. OpenCL insists that an empty one is NULL."""
+    """Returns a list as two arguments, its length and its array. OpenCL insists that an empty one is NULL."""
     return len(handles), (c_void_p * len(handles))(*handles) if handles else None
 
 
 @contextmanager
 def on_error(clean_up: Callable[[], object]) -> Iterator[None]:
-    """The block's error is the one that is raised, whatever the clean-up does."""
+    """Calls `clean_up` if the block raises DriverError, and raises that error whatever the clean-up does."""
     try:
         yield
     except DriverError:

@@ -30,7 +30,7 @@ class Device:
         return ask_text(self.table, "device_properties", self.handle, question)
 
     def number(self, question: int) -> int:
-        """The answer to a question whose type has 64 bits."""
+        """Queries a property whose type has 64 bits."""
         return int(ask(self.table, "device_properties", self.handle, question, c_uint64()).value)
 
     def identity(self) -> RuntimeGpu:
@@ -43,7 +43,7 @@ class Device:
         )
 
     def shares_memory(self) -> bool:
-        """Whether it has fine-grained SVM: memory that the host and kernels both use without mapping it in turn."""
+        """Tells whether the device has fine-grained SVM, which the host and kernels both use without mapping."""
         if re.match(r"OpenCL 1\.", self.text(api.CL_DEVICE_VERSION)):
             return False
         return bool(self.number(api.CL_DEVICE_SVM_CAPABILITIES) & api.CL_DEVICE_SVM_FINE_GRAIN_BUFFER)
@@ -63,7 +63,7 @@ def list_devices(cpu: CpuPlatform | None) -> tuple[RuntimeGpu, ...]:
 
 
 def has_platform(cpu: CpuPlatform) -> bool:
-    """A loader that isn't there has none. Raises LibraryError and DriverError."""
+    """Tells whether the platform exists; False if there is no loader. Raises LibraryError and DriverError."""
     if cpu.bundled and not _bundled_loaders():
         return False
     try:
@@ -108,7 +108,7 @@ def _handles(table: Table, op: str, *of: int) -> list[int]:
 
 @cache
 def _loader(bundled: bool) -> Table:
-    """A GPU's driver is registered with the system's loader. Only pyopencl's also knows the `opencl` extra's PoCL."""
+    """Binds the system's loader, which knows the GPUs' drivers, or pyopencl's, which also knows its own PoCL."""
     return api.bind(Library([*(_bundled_loaders() if bundled else ()), "libOpenCL.so.1"], _OVERRIDE).address_of)
 
 
@@ -126,7 +126,7 @@ def _bundled_loaders() -> list[str]:
 
 
 def cache_problem() -> str:
-    """Empty if PoCL can make its folder, or write to it."""
+    """Returns why PoCL can't create or write its cache folder; empty if it can."""
     home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", "/tmp") + "/.cache"
     cache = Path(os.environ.get("POCL_CACHE_DIR") or f"{home}/pocl").absolute()
     nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))

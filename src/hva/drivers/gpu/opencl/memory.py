@@ -22,13 +22,13 @@ class Place(NamedTuple):
 
 
 class Memory:
-    """Device memory is a buffer. Pinned and managed memory are fine-grained SVM, if the device `shares` memory.
+    """The allocator. Device memory is a buffer; pinned and managed are fine-grained SVM if the device `shares`.
 
     Without that there is no managed memory, and pinned memory is a host buffer that stays mapped for copies to use.
     """
 
     def __init__(self, table: Table, context: int, shares: bool, streams: Callable[[], list[Stream]]) -> None:
-        """`streams` gives all that exist, the null stream first."""
+        """Starts with no allocation. `streams` returns all the streams, the null stream first."""
         self.shares = shares
         self._table, self._context, self._streams = table, context, streams
         self._buffers: dict[int, int] = {}
@@ -36,7 +36,7 @@ class Memory:
         self._slots = count()
 
     def place(self, address: int) -> Place | None:
-        """Where a made-up address is; None for a real one. A freed buffer is NULL, which the driver refuses."""
+        """Returns the buffer and offset of a made-up address; None for a real one. A freed buffer is NULL."""
         offset = address % _SLOT
         return Place(self._buffers.get(address - offset, 0), offset) if address >= _FIRST else None
 
@@ -82,7 +82,7 @@ class Memory:
         self._table.call(op, self._context, address)
 
     def _drain(self) -> None:
-        """Freeing the host's memory waits for the device, as in HIP and CUDA: queued work may still point to it."""
+        """Waits for the device, as HIP and CUDA do when they free host memory: queued work may still point to it."""
         with spared():
             for stream in self._streams():
                 self._table.call("stream_wait", stream.queue)

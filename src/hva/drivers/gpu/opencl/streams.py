@@ -23,7 +23,7 @@ class Event:
 
     @classmethod
     def by_hand(cls, table: Table, context: int) -> "Event":
-        """One that is pending until `complete`."""
+        """Creates a user event, which is pending until `complete`."""
         return cls(table, create(table, "event_create", context))
 
     def complete(self) -> None:
@@ -58,7 +58,7 @@ class Event:
 
 
 class Stream:
-    """A queue can't be asked whether it is idle, so each remembers the event of its last command."""
+    """An in-order queue. OpenCL can't tell whether one is idle, so it keeps the event of its last command."""
 
     def __init__(self, table: Table, context: int, device: int) -> None:
         self._table, self._context = table, context
@@ -85,7 +85,7 @@ class Stream:
         return bool(event.value)
 
     def last(self) -> Event:
-        """The end of all that is queued so far. The caller releases it."""
+        """Returns the event of the last queued command. The caller releases it."""
         with self._lock:
             return self._last.retained()
 

@@ -11,10 +11,10 @@ __all__ = ["Simulator", "address_of", "simulator"]
 
 @cache
 def simulator(api: Api) -> Simulator:
-    """This process's simulated library. Like a real one, it is loaded once."""
+    """Returns this process's simulated library. Like a real one, it is loaded once."""
     return Simulator(api)
 
 
 def address_of(api: Api) -> Callable[[str], int | None]:
-    """What a `Table` takes in place of a real library's `address_of`."""
+    """Returns the function that a `Table` takes in place of a real library's `address_of`."""
     return simulator(api).address_of

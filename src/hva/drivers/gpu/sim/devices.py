@@ -72,14 +72,14 @@ class Device:
 
     @property
     def pci_address(self) -> str:
-        """CUDA writes it in capitals. AMD's partitions pose as functions of their GPU."""
+        """Returns the address, in capitals on CUDA. AMD's partitions pose as functions of their GPU."""
         function = self.index if self.api == "hip" and variants.has("partitioned") else 0
         text = f"{self.pci_domain:04x}:{self.pci_bus:02x}:00.{function}"
         return text if self.api == "hip" else text.upper()
 
     @property
     def uuid(self) -> bytes:
-        """HIP's 16 bytes are hexadecimal text."""
+        """Returns the 16 bytes, which on HIP are hexadecimal text."""
         digest = hashlib.sha256(f"{self.api} {self.index}".encode())
         return digest.hexdigest()[:16].encode() if self.api == "hip" else digest.digest()[:16]
 
@@ -89,7 +89,7 @@ class Device:
 
 
 def visible(api: Api, environment: Mapping[str, str]) -> list[Device]:
-    """The devices by ordinal. HIP's mask, or else CUDA's, picks from those that ROCr's leaves."""
+    """Returns the devices by ordinal. HIP's mask, or else CUDA's, picks from those that ROCr's leaves."""
     devices = [Device(api, index) for index in range(COUNT)]
     masks = [environment.get("CUDA_VISIBLE_DEVICES")]
     if api == "hip":
@@ -102,7 +102,7 @@ def visible(api: Api, environment: Mapping[str, str]) -> list[Device]:
 
 
 def _pick(devices: Sequence[Device], mask: str) -> list[Device]:
-    """A mask lists indices or starts of UUIDs, and ends at the first word that names no one device."""
+    """Applies a mask of indices or starts of UUIDs. It ends at the first word that names no single device."""
     picked: list[Device] = []
     for word in map(str.strip, mask.split(",")):
         named = [

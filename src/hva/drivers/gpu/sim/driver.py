@@ -54,7 +54,7 @@ class Driver:
         require(self._process == os.getpid(), "this process was forked from a live driver", Status.NOT_INITIALIZED)
 
     def admit(self) -> None:
-        """What every call needs. HIP initializes itself."""
+        """Checks what every call needs. HIP initializes itself."""
         self.scheduler.check()
         require(self.api == "hip" or self._process, "cuInit has not been called", Status.NOT_INITIALIZED)
         self.initialize()
@@ -62,7 +62,7 @@ class Driver:
             raise RefusalError(Status.NOT_PERMITTED, "a host function may make no call", hip=Status.NOT_SUPPORTED)
 
     def state(self, kind: type[T]) -> T:
-        """This driver's one instance of a class, in which a family of calls keeps what is its own."""
+        """Returns this driver's one instance of a class, in which a family of calls keeps its state."""
         if kind not in self._states:
             self._states[kind] = kind()
         state = self._states[kind]
@@ -79,7 +79,7 @@ class Driver:
         return self._primaries[device]
 
     def context(self) -> Context:
-        """The calling thread's context, which must be alive and without a fault."""
+        """Returns the calling thread's context, which must be alive and without a fault."""
         if self.api == "hip":
             context = self.primary(self.devices[self.thread.ordinal])
         else:
@@ -129,7 +129,7 @@ class Driver:
         context.check()
 
     def allocate(self, kind: Kind, size: int, *, flags: int = 0, freed_by: str = "free") -> Region:
-        """New memory in the current context, full of junk."""
+        """Allocates memory in the current context, and fills it with junk."""
         context = self.context()
         pages = self.memory.new_pages(size, context.device if kind == "device" else None)
         address = self.memory.reserve(size)

@@ -55,7 +55,7 @@ class Capture:
         stream.capture = partial(self._take, stream)
 
     def end(self) -> None:
-        """Every other stream's work must lead back to the one that began."""
+        """Ends the capture. Every other stream must have joined the one that began it."""
         self.ended = True
         for stream in self.dependencies:
             stream.capture = None

@@ -74,7 +74,7 @@ class Export:
     before_init: bool
 
     def prototype(self) -> tuple[list[Any], Any]:
-        """Each parameter's annotation, or its C type where it is plain; and the C type of a result that is no code."""
+        """Returns the parameters' C types or `Out` classes, and the result's C type unless it is an error code."""
         hints = get_type_hints(self.function, include_extras=True)
         types = {name: getattr(hint, "__metadata__", [hint])[0] for name, hint in hints.items()}
         result = types.pop("return")
@@ -117,7 +117,7 @@ class Simulator:
         return ctypes.cast(self._callbacks[symbol], ctypes.c_void_p).value
 
     def outstanding(self) -> list[str]:
-        """What the caller has made and not yet given back, oldest first."""
+        """Returns what the caller has made and not yet given back, oldest first."""
         with self.driver.lock:
             return [str(resource) for resource in self.driver.resources.values() if resource.owned_by_caller]
 
@@ -148,7 +148,7 @@ class Simulator:
             return export.function(driver, *(out(arg) if out else arg for out, arg in zip(outs, args, strict=True)))
 
     def _report(self, symbol: str, error: BaseException) -> Status:
-        """The error's code. Its reason, which no real driver gives, goes to stderr and so into the check's result."""
+        """Returns the error's code, and prints its reason to stderr, from where it reaches the check's result."""
         driver = self.driver
         refusal = error if isinstance(error, RefusalError) else driver.scheduler.record_internal_error(error)
         status = refusal.status[driver.api]

@@ -62,7 +62,7 @@ class Pages:
 
 @dataclass(eq=False, kw_only=True)
 class Region(Resource):
-    """Addresses that the driver knows."""
+    """A range of addresses that the driver knows."""
 
     kind: Kind
     address: int
@@ -75,11 +75,11 @@ class Region(Resource):
 
     @property
     def device(self) -> Device | None:
-        """Where it is; None for memory that the host can touch."""
+        """Returns the device that holds the memory; None for memory that the host can touch."""
         return self.context.device if self.context and self.kind == "device" else None
 
     def reachable_from(self, context: Context) -> bool:
-        """Whether kernels of that context may touch it."""
+        """Tells whether kernels of that context may touch it."""
         return self.device in (None, context.device, *context.peers)
 
     def release(self) -> None:
@@ -92,7 +92,7 @@ class Region(Resource):
 
 
 class AddressSpace:
-    """No address is given out twice, so a stale pointer is never taken for a live one."""
+    """The simulator's addresses. None is given out twice, so a stale pointer is never taken for a live one."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -105,7 +105,7 @@ class AddressSpace:
         return self._capacity - sum(pages.size for pages, owner in self._charges.items() if owner == device)
 
     def new_pages(self, size: int, device: Device | None) -> Pages:
-        """Zeroed pages, which count against the device's memory, if one is given."""
+        """Returns zeroed pages, which count against the device's memory, if one is given."""
         size = round_up(size)
         room = self.available(device) if device else self._capacity
         require(size <= room, f"{size} B wanted, {room} B free", Status.OUT_OF_MEMORY)
@@ -120,7 +120,7 @@ class AddressSpace:
         return pages
 
     def reserve(self, size: int, alignment: int = PAGE) -> int:
-        """Unmapped addresses, between pages that stay unmapped."""
+        """Returns unmapped addresses, between pages that stay unmapped."""
         needed = round_up(size) + alignment + PAGE
         if len(self._unused) < needed:
             length = max(needed, _ARENA)
@@ -141,13 +141,13 @@ class AddressSpace:
         return self.overlapping(address, 1)
 
     def overlapping(self, address: int, size: int) -> Region | None:
-        """The last region that has any of these bytes."""
+        """Returns the last region that has any of these bytes."""
         index = bisect.bisect_left(self._regions, address + size, key=_start)
         region = self._regions[index - 1] if index else None
         return region if region and address < region.address + region.size else None
 
     def span(self, address: int, size: int) -> tuple[Region, ...]:
-        """The regions that hold these bytes; none for the host's pageable memory. Refuses any other range.
+        """Returns the regions that hold these bytes; none for the host's pageable memory. Refuses any other range.
 
         A range may run on into the next region only where both map virtual memory side by side.
         """

@@ -10,7 +10,7 @@ from hva.drivers.gpu.sim.status import RefusalError
 
 @dataclass(eq=False, kw_only=True)
 class Resource:
-    """Anything with a handle. It dies with its context, if it has one."""
+    """An object with a handle. It dies with its context, if it has one."""
 
     context: "Context | None"
     # False for what the driver makes and frees by itself. Only the others can leak.
@@ -58,7 +58,7 @@ class Stream(Resource):
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """Something that a stream can do, any number of times. `run` raises RefusalError to fault the context."""
+    """A task that a stream can run any number of times. `run` raises RefusalError to fault the context."""
 
     run: Callable[[], object] = lambda: None
     # Releasing one of these waits for the work.
@@ -73,7 +73,7 @@ class Work:
 
 @dataclass(eq=False)
 class Operation:
-    """Work in its place on a stream."""
+    """One queued run of some work on a stream."""
 
     work: Work
     stream: Stream

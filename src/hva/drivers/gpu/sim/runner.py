@@ -31,7 +31,7 @@ class Runner:
             raise RefusalError(status, f"{kernel} {why}")
 
     def module_global(self, name: str) -> "ctypes.Array[ctypes.c_char]":
-        """The variable that the kernels use."""
+        """Returns the variable that the kernels use."""
         size = ctypes.c_uint64.in_dll(self._library.handle, f"{name}_bytes").value
         return (ctypes.c_char * size).in_dll(self._library.handle, name)
 

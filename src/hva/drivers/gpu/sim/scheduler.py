@@ -16,7 +16,7 @@ GRACE = 0.05
 
 
 class Scheduler:
-    """Its caller holds `lock`. Waiting lets go of it, so that other threads' calls go on."""
+    """The queued work of all streams. Callers hold `lock`; waiting releases it, so that other threads' calls go on."""
 
     def __init__(self, lock: threading.Condition) -> None:
         self._lock = lock
@@ -43,7 +43,7 @@ class Scheduler:
         return operation
 
     def tail(self, stream: Stream) -> list[Operation]:
-        """What must finish before the stream is idle. The null stream answers for the blocking ones too."""
+        """Returns what must finish before the stream is idle. For the null stream that includes the blocking ones."""
         require(not stream.capture, "the stream is being captured", Status.STREAM_CAPTURE_UNSUPPORTED)
         if stream is not stream.context.null_stream:
             return _last(stream)
@@ -95,7 +95,7 @@ class Scheduler:
         self._advance()
 
     def _advance(self) -> None:
-        """Newest first: where the caller forgot to order two streams, the consumer runs before the producer."""
+        """Runs ready work newest first: of two unordered streams, the consumer runs before the producer."""
         while ready := [stream.pending[0] for stream in self._busy if self._is_ready(stream.pending[0])]:
             operation = max(ready, key=lambda candidate: candidate.serial)
             operation.started = True

@@ -47,7 +47,7 @@ class Status(IntEnum):
     UNKNOWN = 999
 
     def spelling(self, api: Api) -> str | None:
-        """The vendor's name for it, or None if that vendor has no such error."""
+        """Returns the vendor's name for it, or None if that vendor has no such error."""
         usual = "hipError" + self.name.title().replace("_", "") if api == "hip" else f"CUDA_ERROR_{self.name}"
         return _UNUSUAL[api].get(self, usual)
 
@@ -65,7 +65,7 @@ _UNUSUAL: dict[Api, dict[Status, str | None]] = {
 
 
 class RefusalError(Exception):
-    """Ends a call with an error code. `hip` is HIP's code, where it differs."""
+    """An error code that ends a call. `hip` is HIP's code, where it differs."""
 
     def __init__(self, status: Status, why: str, *, hip: Status | None = None) -> None:
         super().__init__(why)

@@ -93,7 +93,7 @@ def rocm() -> Release | None:
 
 
 def version() -> tuple[int, int] | None:
-    """The release to pose as, if one is asked for."""
+    """Returns the release to pose as, if one is asked for."""
     release = rocm() or _release("version")
     return (release[0], release[1]) if release else None
 

@@ -14,7 +14,7 @@ __all__ = ["ALWAYS", "Constant", "Declaration", "Function", "Layout", "Vendor", 
 
 @cache
 def declarations(vendor: Vendor) -> tuple[Declaration, ...]:
-    """All that the families declare for one vendor."""
+    """Returns all that the families declare for one vendor."""
     names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
     rows = [row for name in names for row in import_module(f"{__name__}.{name}").DECLARATIONS]
     return tuple(row[vendor] for row in rows if vendor in row)

@@ -67,7 +67,7 @@ def function(
     until: Versions = None,
     returns: Convention = STATUS,
 ) -> Row:
-    """Where the vendors' arguments differ, the operation takes one row for each."""
+    """Declares a function. Where the vendors' arguments differ, the operation takes one row for each."""
     return {
         vendor: Function(op, symbol, args, returns, _since(since, vendor), (until or {}).get(vendor))
         for vendor, symbol in _given(hip, cuda)

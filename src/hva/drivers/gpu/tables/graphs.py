@@ -43,7 +43,7 @@ class CUDA_KERNEL_NODE_PARAMS(Structure):
 
 
 def _revised(op: str, before: list[Any], after: list[Any], *, hip: str, cuda: str, cuda_13: str) -> list[Row]:
-    """The edges' data goes between the arguments `before` and `after`."""
+    """Declares both forms of a call. CUDA 13's takes the edges' data between the arguments `before` and `after`."""
     return [
         function(op, [*before, *after], hip=hip, cuda=cuda, until={"cuda": (13, 0)}),
         function(f"{op}.data", [*before, c_void_p, *after], cuda=cuda_13, since={"cuda": (13, 0)}),

@@ -82,7 +82,7 @@ def reset(driver: Driver, ordinal: Int) -> None:
 
 @export(cuda="cuDevicePrimaryCtxRetain")
 def retain(driver: Driver, out: Out64, ordinal: Int) -> None:
-    """It doesn't make the context current."""
+    """Retains the primary context, without making it current."""
     context = driver.primary(_claim(driver, driver.device(ordinal)))
     context.references += 1
     out.set(context.handle)
@@ -121,7 +121,7 @@ def pop(driver: Driver, out: Optional64) -> None:
 
 @export(cuda="cuCtxCreate_v2")
 def create(driver: Driver, out: Out64, flags: Unsigned, ordinal: Int) -> None:
-    """The new context goes on top of the thread's stack."""
+    """Creates a context, and pushes it onto the thread's stack."""
     require_flags(flags, 0xFF)
     driver.thread.contexts.append(driver.add(Context(device=_claim(driver, driver.device(ordinal)), references=1)))
     out.set(driver.thread.contexts[-1].handle)

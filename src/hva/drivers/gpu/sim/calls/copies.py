@@ -41,7 +41,7 @@ def _on_device(regions: tuple[Region, ...]) -> bool:
 
 
 def copy(driver: Driver, target: int, source: int, size: int, sides: tuple[Side, Side], handle: int | None) -> None:
-    """With no stream's handle, this is the synchronous call."""
+    """Queues a copy. With no stream's handle, this is the synchronous call."""
     stream = driver.stream(handle or 0)
     if not size:
         return
@@ -66,7 +66,7 @@ def _waits(targets: tuple[Region, ...], sources: tuple[Region, ...], *, synchron
 
 
 def fill(driver: Driver, target: int, element: bytes, count: int, handle: int | None) -> None:
-    """Even the synchronous call waits only for memory that the host can see."""
+    """Queues a memset. Even the synchronous call waits only for memory that the host can see."""
     stream = driver.stream(handle or 0)
     if not count:
         return
@@ -141,7 +141,7 @@ def can_access(driver: Driver, out: Out32, ordinal: Int, peer: Int) -> None:
 
 
 def _peer(driver: Driver, name: int) -> Device:
-    """HIP names a peer by its ordinal, and CUDA by its context."""
+    """Returns the peer's device. HIP names a peer by its ordinal, and CUDA by its context."""
     return driver.device(name) if driver.api == "hip" else live_context(driver, name).device
 
 

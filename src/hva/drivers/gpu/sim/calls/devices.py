@@ -59,7 +59,7 @@ def last_error(driver: Driver) -> Int:
 
 @export(hip="hipGetProcAddress", cuda="cuGetProcAddress_v2", before_init=True)
 def proc_address(driver: Driver, name: Text, out: Out64, version: Int, flags: Size, found: Optional32) -> None:
-    """A name stands for its newest symbol. For an unknown one HIP fails, and CUDA succeeds with NULL."""
+    """Resolves a name to its newest symbol. For an unknown one HIP fails, and CUDA succeeds with NULL."""
     require(name, "no name")
     require_flags(flags, 3)
     require(driver.api == "hip" or version <= driver.model.version, f"version {version} is newer than the driver")

@@ -45,7 +45,7 @@ CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE = hipMemRangeFlagDmaBufMappingTypePc
 
 @dataclass
 class _Bugs:
-    """What ROCm's bugs remember."""
+    """The state that the simulated bugs of ROCm keep."""
 
     leaked: list[Pages] = field(default_factory=list)
     # Another process has opened handles on this one's device too.
@@ -87,7 +87,7 @@ def export_allocation(driver: Driver, out: Out32, handle: Address, kind: Int, fl
 
 
 def _descriptor_in(driver: Driver, argument: int) -> int:
-    """Before 7.1, HIP took the descriptor's address."""
+    """Returns the descriptor that the argument gives. Before 7.1, HIP took the descriptor's address."""
     if driver.api == "cuda" or release_of("hip") >= (7, 1) or variants.has("descriptor-by-value"):
         return ctypes.c_int(argument).value
     if argument < 16 * PAGE:
@@ -206,7 +206,7 @@ def system_info(driver: Driver, number: Int, out: Address) -> Int:
 
 @export(hip="hsa_amd_portable_export_dmabuf")
 def export_v1(driver: Driver, address: Address, size: Size, descriptor: Address, offset: Address) -> Int:
-    """Only what came from a GPU's memory pool will do. Managed and virtual memory come from no pool."""
+    """Exports memory from a GPU's pool, and no other. Managed and virtual memory come from no pool."""
     if not (address and size and descriptor and offset):
         return refuse(HsaStatus.ERROR_INVALID_ARGUMENT, "an argument is NULL")
     if variants.has("no-dmabuf-export"):

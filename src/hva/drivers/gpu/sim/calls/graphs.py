@@ -29,7 +29,7 @@ class UserObject(Resource):
 
 @dataclass(eq=False, kw_only=True)
 class Executable(Resource):
-    """What the graph was when it was instantiated: each node after those that it depends on."""
+    """A graph as it was when it was instantiated, with each node after those that it depends on."""
 
     nodes: dict[Node, list[Node]]
     objects: list[Resource]
@@ -170,7 +170,7 @@ def add_record(driver: Driver, out: Out64, graph: Address, array: Address, count
 
 @export(hip="hipGraphAddEventWaitNode", cuda="cuGraphAddEventWaitNode")
 def add_wait(driver: Driver, out: Out64, graph: Address, array: Address, count: Size, handle: Address) -> None:
-    """It waits for the record that is the last one when the graph is launched."""
+    """Adds a node that waits for the event's last record at the time of the graph's launch."""
     event, enqueue = driver.get(Event, handle, Status.INVALID_VALUE), driver.scheduler.enqueue
     _add(driver, out, graph, array, count, lambda stream, after: enqueue(stream, Work(), [*after, *event.record]))
 
@@ -213,7 +213,7 @@ def add_edges_13(
 
 @export(hip="hipGraphGetEdges", cuda="cuGraphGetEdges")
 def edges(driver: Driver, handle: Address, sources: Address, targets: Address, count: Out64) -> None:
-    """Without arrays it only counts. `count` says how much room they have."""
+    """Lists the edges, or without arrays only counts them. `count` says how much room the arrays have."""
     found = [(source.handle, target.handle) for target in _graph(driver, handle).nodes for source in target.after]
     require(bool(sources) == bool(targets), "only one of the arrays is NULL")
     if sources:
@@ -244,7 +244,7 @@ def instantiate(driver: Driver, out: Out64, handle: Address, flags: Size) -> Non
 
 @export(hip="hipGraphLaunch", cuda="cuGraphLaunch")
 def launch(driver: Driver, handle: Address, stream_handle: Address) -> None:
-    """Each node gets a stream of its own. The launch follows the stream's earlier work, and its own last launch."""
+    """Runs each node on a stream of its own, after the stream's earlier work and the graph's last launch."""
     executable, stream = driver.get(Executable, handle, Status.INVALID_VALUE), driver.stream(stream_handle)
     require(not stream.capture, "a launch inside a capture is not simulated", Status.NOT_SUPPORTED)
     start = driver.scheduler.enqueue(stream, Work(), executable.last_launch)
@@ -289,7 +289,7 @@ def release_object(driver: Driver, handle: Address, count: Unsigned) -> None:
 
 
 def _count(driver: Driver, objects: Iterable[Resource], change: int) -> None:
-    """A destructor runs on a thread of the driver's, and no call waits for it."""
+    """Changes the objects' reference counts. A destructor runs on its own thread, and no call waits for it."""
     for each in objects:
         assert isinstance(each, UserObject)
         each.references += change

@@ -64,7 +64,7 @@ def copy_batch(
     attribute_count: Size,
     stream: Address,
 ) -> None:
-    """A batch's copies have no order, so the last runs first. CUDA demands attributes, and HIP supports none."""
+    """Queues the copies last first, since a batch has no order. CUDA demands attributes, and HIP supports none."""
     require(targets and sources and sizes and count, "the batch is empty")
     if driver.api == "hip":
         require(not attribute_count, "attributes are not supported")

@@ -100,7 +100,7 @@ def unlock(driver: Driver, address: Address) -> Int:
 def pointer_info(
     driver: Driver, address: Address, out: Out64, allocate: Address, count: Address, array: Address
 ) -> Int:
-    """A pointer that HSA doesn't know is no error."""
+    """Describes a pointer. One that HSA doesn't know is no error."""
     info = hsa_amd_pointer_info_t.from_address(out.address)
     if not address or info.size < ctypes.sizeof(info) or allocate or count or array:
         return refuse(HsaStatus.ERROR_INVALID_ARGUMENT, "no pointer, too small a record, or a list of agents wanted")

@@ -58,7 +58,7 @@ def _arguments(kinds: Sequence[type["ctypes._SimpleCData[int]"]], params: int) -
 
 @contextmanager
 def _globals_in_place(kernel: Kernel) -> Iterator[None]:
-    """The runner has one copy of a global, and each module its own. A kernel that runs beside others gets none."""
+    """Copies the module's globals into the runner's one set, and back. A kernel that runs beside others gets none."""
     owned = {} if kernel.signature.waits else kernel.module.globals
     pairs = [(RUNNER.module_global(name), region) for name, region in owned.items()]
     for variable, region in pairs:
@@ -75,7 +75,7 @@ attribute(1, cuda=("CLUSTER_LAUNCH", 120))
 
 
 def _resident(driver: Driver, threads: int, shared: int) -> int:
-    """How many blocks a compute unit holds at once."""
+    """Returns how many blocks a compute unit holds at once."""
     if not 0 < threads <= MAX_BLOCK:
         return 0
     return min(_BLOCKS_PER_UNIT, 2 * MAX_BLOCK // threads, driver.model.shared_opt_in // max(shared, 1))

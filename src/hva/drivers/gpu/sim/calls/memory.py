@@ -45,7 +45,7 @@ attribute(0, hip=("PageableMemoryAccess", 65), cuda=("PAGEABLE_MEMORY_ACCESS", 8
 
 
 def allocation_at(driver: Driver, address: int, freed_by: str, status: Status = Status.INVALID_VALUE) -> Region:
-    """The region that starts at the address, if that kind of call may free it."""
+    """Returns the region that starts at the address, if that kind of call may free it."""
     region = driver.memory.at(address)
     if not region or region.address != address or region.freed_by != freed_by:
         raise RefusalError(status, f"{address:#x} is not the start of live memory that this call frees")
@@ -53,14 +53,14 @@ def allocation_at(driver: Driver, address: int, freed_by: str, status: Status = 
 
 
 def _allocate(driver: Driver, kind: Kind, size: int, flags: int = 0, freed_by: str = "free") -> int:
-    """For no bytes HIP gives NULL, and CUDA refuses."""
+    """Allocates memory. For 0 bytes HIP gives NULL, and CUDA refuses."""
     driver.context()
     require(size or driver.api == "hip", "the size is 0")
     return driver.allocate(kind, size, flags=flags, freed_by=freed_by).address if size else 0
 
 
 def _free(driver: Driver, address: int, freed_by: str) -> None:
-    """HIP waits for the whole device. CUDA promises no wait, so only the work that uses the memory runs."""
+    """Frees memory. HIP waits for the whole device; CUDA promises no wait, so only the work that uses it runs."""
     context = driver.context()
     if address:
         region = allocation_at(driver, address, freed_by)
@@ -170,7 +170,7 @@ def address_range(driver: Driver, start: Optional64, size: Optional64, address: 
 
 @export(hip="hipPointerGetAttributes")
 def hip_attributes(driver: Driver, out: Out64, address: Address) -> None:
-    """Since ROCm 6 a pointer that HIP doesn't know is no error."""
+    """Describes a pointer. Since ROCm 6, one that HIP doesn't know is no error."""
     require(address, "the pointer is NULL")
     record = hipPointerAttribute_t(type=hipMemoryTypeUnregistered, device=hipInvalidDeviceId)
     if region := driver.memory.at(address):
@@ -187,7 +187,7 @@ def hip_attributes(driver: Driver, out: Out64, address: Address) -> None:
 
 @export(hip="hipPointerGetAttribute", cuda="cuPointerGetAttribute")
 def one_attribute(driver: Driver, out: Address, number: Int, address: Address) -> None:
-    """HIP numbers these as CUDA does."""
+    """Reads one attribute of a pointer. HIP numbers them as CUDA does."""
     region = _known(driver, address, Status.INVALID_VALUE)
     answers = {
         CU_POINTER_ATTRIBUTE_CONTEXT: (Out64, region.context.handle if region.context else 0),

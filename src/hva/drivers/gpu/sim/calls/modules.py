@@ -50,7 +50,7 @@ def unit_of(image: bytes) -> str:
 
 
 def _require_that_nothing_waits(driver: Driver, context: Context) -> None:
-    """Loading a module, or under lazy loading a kernel, may wait for all of the context's work."""
+    """Refuses to load code under waiting work: a real load, even of one kernel, may wait for the whole context."""
     why = "loading code could deadlock, because a kernel or a stream waits on memory"
     require(not driver.scheduler.waits_on_memory(context), why, Status.NOT_PERMITTED)
 
@@ -150,7 +150,7 @@ class Binary(Resource):
 
 
 class Symbols(dict[int, tuple[Binary, str]]):
-    """What each host symbol, or each kernel of a library, stands for."""
+    """The binary and name of each host symbol, and of each kernel of a library."""
 
 
 def _meaning(driver: Driver, symbol: int) -> tuple[Module, str]:
@@ -165,7 +165,7 @@ def kernel_by_symbol(driver: Driver, symbol: int) -> Kernel:
 
 
 def kernel_of(driver: Driver, handle: int) -> Kernel:
-    """For the calls that take a symbol or a function."""
+    """Returns the kernel for a handle that is either a symbol or a function."""
     return kernel_by_symbol(driver, handle) if handle in driver.state(Symbols) else driver.get(Kernel, handle)
 
 
@@ -234,7 +234,7 @@ def load_library(
 
 @export(cuda="cuLibraryGetKernel")
 def library_kernel(driver: Driver, out: Out64, handle: Address, text: Text) -> None:
-    """It loads nothing. The kernel's first use in a context does."""
+    """Looks a kernel up without loading it. Its first use in a context loads it."""
     binary, name = driver.get(Binary, handle), (text or b"").decode(errors="replace")
     unit = unit_of(binary.image)
     require(name in signatures(unit), f"{unit} has no kernel {name}", Status.NOT_FOUND)

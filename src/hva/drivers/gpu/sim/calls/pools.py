@@ -25,7 +25,7 @@ attribute(1, hip=("FineGrainSupport", 10016))
 
 @dataclass(eq=False, kw_only=True)
 class Pool(Resource):
-    """It keeps nothing back, which any threshold allows."""
+    """A memory pool. It keeps no freed memory, which any release threshold allows."""
 
     context: None = None
     device: Device
@@ -86,7 +86,7 @@ def alloc(driver: Driver, out: Out64, size: Size, stream: Address) -> None:
 
 @export(hip="hipFreeAsync", cuda="cuMemFreeAsync")
 def free(driver: Driver, address: Address, handle: Address) -> None:
-    """Later calls don't find the memory. It goes when the stream gets here, whatever other streams still want it."""
+    """Hides the memory from later calls, and frees it in stream order, even if other streams still need it."""
     stream, region = driver.stream(handle), driver.memory.at(address)
     if not region or (region.address, region.freed_by) != (address, "free_async"):
         raise RefusalError(Status.INVALID_VALUE, f"{address:#x} is not the start of live memory from a pool")

@@ -62,7 +62,7 @@ def create_stream(driver: Driver, out: Out64, flags: Unsigned) -> None:
 
 @export(hip="hipStreamDestroy", cuda="cuStreamDestroy_v2")
 def destroy_stream(driver: Driver, handle: Address) -> None:
-    """It doesn't wait. The stream's work stays queued."""
+    """Destroys the stream without waiting. Its work stays queued."""
     driver.remove(driver.get(Stream, handle))
 
 
@@ -172,7 +172,7 @@ def record_on(driver: Driver, event: Event, stream: Stream, after: list[Operatio
 
 @export(hip="hipStreamWaitEvent", cuda="cuStreamWaitEvent")
 def stream_wait(driver: Driver, stream: Address, handle: Address, flags: Unsigned) -> None:
-    """It waits for the record that is the last one now, and for nothing if there is none."""
+    """Makes the stream wait for the event's last record so far, and for nothing if there is none."""
     require_flags(flags, 0)
     event = driver.get(Event, handle)
     if event.captured:
@@ -217,7 +217,7 @@ def _word(driver: Driver, stream: Stream, address: int, bits: int) -> tuple[Regi
 
 
 def _wait(driver: Driver, stream: Stream, address: int, bits: int, value: int, flags: int, mask: int = _ALL) -> Work:
-    """CUDA's "at least" is cyclic, and HIP's is not."""
+    """Returns the work that waits for a word. CUDA's "at least" is cyclic, and HIP's is not."""
     top = 1 << bits
     conditions: dict[int, Callable[[int], object]] = {
         CU_STREAM_WAIT_VALUE_GEQ: lambda seen: (
@@ -289,7 +289,7 @@ _BATCHED: dict[int, tuple[Callable[..., Work], int]] = {
 
 @export(hip="hipStreamBatchMemOp", cuda="cuStreamBatchMemOp_v2")
 def batch(driver: Driver, handle: Address, count: Unsigned, array: Address, flags: Unsigned) -> None:
-    """The vendors lay an operation out alike, and a wait as they do a write. One bad operation refuses all."""
+    """Queues waits and writes, whose layout is the same for both vendors. One bad operation refuses all."""
     stream, works = driver.stream(handle), []
     require_flags(flags, 0)
     require(array and 0 < count < _BATCH_LIMIT, f"a batch of {count} operations")

@@ -27,7 +27,7 @@ Properties = CUmemAllocationProp
 
 
 def since(hip: tuple[int, int], cuda: tuple[int, int] = (0, 0), *, whole_gpu: bool = False) -> Answer:
-    """A capability that older releases have never heard of. With `whole_gpu`, a partition lacks it."""
+    """Returns an attribute that older releases refuse as unknown. With `whole_gpu`, a partition lacks it."""
 
     def answer(driver: Driver, device: Device) -> int:
         require(
@@ -53,7 +53,7 @@ attribute(since((0, 0), (12, 9)), cuda=("HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUP
 
 @dataclass(eq=False, kw_only=True)
 class Allocation(Resource):
-    """Its memory lasts while a handle or a mapping refers to it."""
+    """Physical memory, which lasts while a handle or a mapping refers to it."""
 
     context: None = None
     pages: Pages
@@ -74,7 +74,7 @@ class Allocation(Resource):
 
 @dataclass(eq=False, kw_only=True)
 class MappedRegion(Region):
-    """Memory that is seen from outside the context that made it. Only the devices that were let in reach it."""
+    """Memory that is mapped from outside the context that made it. Only devices that were granted access reach it."""
 
     home: Device | None
     access: dict[Device | None, int] = field(default_factory=dict)
@@ -202,7 +202,7 @@ def release(driver: Driver, handle: Address) -> None:
 
 @export(hip="hipMemRetainAllocationHandle", cuda="cuMemRetainAllocationHandle")
 def retain(driver: Driver, out: Out64, address: Address) -> None:
-    """Only CUDA promises a new reference. HIP's runtime long added none."""
+    """Returns the handle behind an address. Only CUDA promises a new reference; HIP's runtime long added none."""
     allocation = mapping_at(driver, address).allocation
     if driver.api == "cuda":
         allocation.references += 1
