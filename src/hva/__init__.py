@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from hva.kit.patterns import POISON, Pattern
     from hva.kit.peer import Peer
     from hva.kit.verbs import Nic, read, send, write
+    from hva.kit.world import HostWorld, World
     from hva.model.units import KiB, MiB
 
 __all__ = [
     "POISON",
     "Damage",
     "Gpu",
+    "HostWorld",
     "KiB",
     "Machine",
     "Meter",
@@ -28,6 +30,7 @@ __all__ = [
     "Nic",
     "Pattern",
     "Peer",
+    "World",
     "causes",
     "check",
     "drop",
@@ -54,6 +57,7 @@ _HOMES = (
     "kit.verbs",  # Before the patterns, which have a `write` of their own.
     "kit.patterns",
     "kit.peer",
+    "kit.world",
     "model.units",
 )
 

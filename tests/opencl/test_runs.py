@@ -73,3 +73,9 @@ def test_two_opencl_devices_are_compared(hva):
     name = "gpus_of_a_model_give_the_same_bits"
     run = hva("--allow-cpu", "--backend", "opencl", "--filter", name, env={"POCL_DEVICES": "pthread pthread"})
     assert run.checks[name]["reason"].endswith("; 2 GPUs"), run
+
+
+def test_opencl_on_a_cpu_is_not_excused_from_what_hip_and_cuda_have(hva):
+    run = hva("--backend", "opencl", "--allow-cpu", "--strict", "--filter", "Vmm_Granularity")
+    entry = run.checks["Vmm_Granularity"]
+    assert (entry["gate_fail"], entry["reason"]) == (True, "OpenCL has no such primitive; it is for HIP and CUDA")

@@ -131,6 +131,9 @@ class _Worker:
             reason = f"this host does not have the check: {self._load_error or 'it is not installed'}"
             return JobResult(job.number, Result("fail", reason, failed_by="exception"))
         check = REGISTRY[task.id]
+        if check.spec.env:  # This worker is new, so no driver has read the environment yet.
+            os.environ.update(check.spec.env)
+            self._spawner = ChildSpawner()
         trial = Trial(task.id, self._settings, self._facts, job.slot, link, busy=task.busy, spawner=self._spawner)
         trial.limit_s = job.timeout_s
         if task.injection:

@@ -111,6 +111,9 @@ def _ran(group: Sequence[tuple[Decision, Result]], settings: Settings, spec: Che
     reduced = reduce_outcomes(result.outcome for result in results)
     decision = next(decision for decision, result in group if result.outcome == reduced)
     reason = next((result.reason for result in results if result.outcome == reduced and result.reason), "")
+    if spec.group in ("host", "all") and reduced == "fail" and len(results) > 1:
+        first = min((each for each in results if each.outcome == "fail"), key=lambda each: each.failed_by == "partner")
+        reason = first.reason if first.failed_by == "partner" else f"rank {first.rank}: {first.reason}"
     unseen = next((result.reason or "it could not be observed" for result in results if result.outcome == "na"), None)
 
     def failure(note: str | None, gate_fail: bool = True) -> _Judgement:

@@ -16,6 +16,7 @@ Body = TypeVar("Body", bound=Callable[..., None])
 
 _ID = re.compile(r"\w[\w.-]*", re.ASCII)
 _CATEGORY = re.compile(r"[\w.-]+(/[\w.-]+)*", re.ASCII)
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _LONGEST_LIMIT_S = 7 * 86400
 
 
@@ -37,6 +38,7 @@ def check(
     catches: Iterable[Fault] = (),
     timeout_s: float = 30,
     fresh_process: bool = False,
+    env: Mapping[str, str] | None = None,
     disruptive: bool = False,
     scope: Scope = "rank",
     level: Level = "standard",
@@ -64,7 +66,8 @@ def check(
             scope=scope,
             level=level,
             timeout_s=float(timeout_s),
-            fresh_process=bool(fresh_process),
+            fresh_process=bool(fresh_process or env),
+            env=_variables(env or {}),
             disruptive=bool(disruptive),
             replayable=bool(body.fixtures) and all(fixture.replayable for fixture in body.fixtures),
             measures=any(fixture.measures for fixture in body.fixtures),
@@ -105,3 +108,16 @@ def _group_of(name: str, body: BoundFunction) -> GroupKind:
     if len(together) > 1:
         raise TypeError(f"{name} asks for {' and '.join(together.values())}; a check runs in one group, so keep one")
     return next(iter(together), "rank")
+
+
+def _variables(env: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    for name, value in env.items():
+        if not (isinstance(name, str) and _VARIABLE.fullmatch(name) and isinstance(value, str) and "\0" not in value):
+            raise ValueError(
+                f"env maps names of variables to text, as {{'NCCL_DEBUG': 'INFO'}}, not {name!r}: {value!r}"
+            )
+        if name.startswith("LD_"):
+            raise ValueError(
+                f"env can't set {name}: the loader has read it before a check starts. Set it for hva itself"
+            )
+    return tuple(env.items())

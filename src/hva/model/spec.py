@@ -58,6 +58,8 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
     level: Level = "standard"
     timeout_s: float = 30.0
     fresh_process: bool = False
+    # The environment variables of its process, which is therefore a fresh one.
+    env: tuple[tuple[str, str], ...] = ()
     disruptive: bool = False
     # It reads only the host's state, and so can judge a saved host.
     replayable: bool = False

@@ -12,16 +12,18 @@ from hva.model.spec import CheckSpec
 
 _WIDTH = 120
 _SCOPES = {"rank": "on each rank", "gpu": "on each GPU", "host": "once on each host"}
+_GROUPS = {"host": ", with the others of its host", "all": ", with all others"}
 _CAUGHT = {"call": "the call's error", "comparison": "a comparison", "timeout": "its time limit"}
 _USES = {"nic": "NIC", "gpu": "GPU", "path": "two NICs", "peers": "peer GPUs", "gpudirect": "NIC and GPU"}
 
 
 def explain_check(spec: CheckSpec) -> list[str]:
     manner = [
-        "on two ranks (-n 2)" if spec.group == "pair" else _SCOPES[spec.scope],
+        "on two ranks (-n 2)" if spec.group == "pair" else _SCOPES[spec.scope] + _GROUPS.get(spec.group, ""),
         f"from --level {spec.level}",
         f"for at most {spec.timeout_s:g} s",
         *(["in a process of its own"] if spec.fresh_process else []),
+        *(f"with {name}={value}" for name, value in spec.env),
         *(["last, and only on an idle GPU"] if spec.disruptive else []),
     ]
     faults = [f"{each.label}, by {_CAUGHT.get(each.caught_by, f'a {each.caught_by}')}" for each in spec.faults]

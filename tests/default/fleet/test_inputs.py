@@ -26,8 +26,12 @@ ON_A_GPU = CheckSpec(id="x", category="gpu/x", parts=("gpu",), scope="gpu")
 
 
 def placed(*trees):
+    return placement(*trees)[0]
+
+
+def placement(*trees):
     facts = {f"n{number}": replace(tree.facts(), name=f"n{number}") for number, tree in enumerate(trees)}
-    return place_fleet(facts, Settings(hosts=tuple(facts), ranks=len(facts), rank_per_nic=True))[0]
+    return place_fleet(facts, Settings(hosts=tuple(facts), ranks=len(facts), rank_per_nic=True))
 
 
 def test_groups_are_lines_of_a_switch_and_hosts_or_slurms(tmp_path):
@@ -93,8 +97,8 @@ def test_a_spare_port_that_is_down_fails_only_where_most_hosts_have_it_up():
         return tree
 
     up, down = with_spare("4: ACTIVE"), with_spare("1: DOWN")
-    assert [(each.part, each.severity) for each in placed(up, up, down)[0].findings] == [("n2/mlx5_0:2", "error")]
-    assert {each.severity for each in placed(up, down, down)[0].findings} == {"warning"}
+    assert [(each.part, each.severity) for each in placement(up, up, down)[1].findings] == [("n2/mlx5_0:2", "error")]
+    assert {each.severity for each in placement(up, down, down)[1].findings} == {"warning"}
 
 
 def test_each_gpu_is_checked_once_whether_it_has_two_nics_or_none():

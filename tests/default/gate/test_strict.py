@@ -65,9 +65,3 @@ def test_a_healthy_gpu_passes_every_gpu_check(hva, backend):
     run = hva("--backend", backend, "--strict", "--max-bytes", "4KiB", *GPU_CHECKS)
     assert run.code == 0, run
     assert all(run.checks[name]["not_covered"] for name in run.with_status("na"))
-
-
-def test_opencl_on_a_cpu_is_not_excused_from_what_hip_and_cuda_have(hva):
-    run = hva("--backend", "opencl", "--allow-cpu", "--strict", "--filter", "Vmm_Granularity")
-    entry = run.checks["Vmm_Granularity"]
-    assert (entry["gate_fail"], entry["reason"]) == (True, "OpenCL has no such primitive; it is for HIP and CUDA")
