@@ -28,6 +28,14 @@ def test_the_readme_links_every_page():
     assert set(map(name_of, DOCS.rglob("*.md"))) - set(links_of(ROOT / "README.md")) == set()
 
 
+def test_the_settings_page_names_every_variable_of_hvas_own():
+    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    variables = set(re.findall(r'"((?:HVA|ACCEPT)_[A-Z0-9_]+)"', source))
+    page = (DOCS / "reference/settings.md").read_text()
+    assert "HVA_LOCK_DIR" in variables
+    assert {name for name in variables if f"`{name}`" not in page} == set()
+
+
 @pytest.mark.parametrize("name", GENERATED)
 def test_a_generated_page_is_not_stale(name):
     assert (DOCS / "reference" / name).read_text() == GENERATED[name](), "run `make docs`"

@@ -35,7 +35,8 @@ def test_faults_are_caught_on_the_live_machine_too(hva):
 
 
 def test_the_manuals_example_is_proven(hva, tmp_path):
-    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/checks.md").read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extend/checks.md").read_text(), re.DOTALL)
+    (source,) = [each for each in examples if "host_check" in each]
     flags = ("--checks", hva.write("site.py", source), "--sysroot", healthy(gpus=1).save(tmp_path / "tree"))
     assert hva("prove", "--filter-category", "host/site", *flags).code == 0
 
