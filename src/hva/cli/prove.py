@@ -8,17 +8,16 @@ from msgspec.structs import replace
 from hva.cli.flags import add_shared_flags, settings_from
 from hva.cli.parser import Parser, whole_number
 from hva.model.units import KiB
-from hva.prove.lines import show_verdict
-from hva.prove.rounds import Declared, Sweep, Walk
-from hva.prove.schedule import prove
+from hva.prove.declared import Declared
+from hva.prove.proof import prove
+from hva.prove.sweep import Sweep
+from hva.prove.walk import Walk
 from hva.views.console import CPU_NOTICE, SIMULATOR_NOTICE
 from hva.views.terminal import Terminal
 
 _BURN_S = 0.5
 # The walk and the sweep run a check once for each call, so they keep it small. A burn still does one lap.
 _SMALL, _SHORT_BURN_S = 16 * KiB, 0.001
-# About the most runs that they make of one check.
-_AIMED_RUNS = 200
 _DESCRIPTION = """\
 Runs each check clean, and then under each fault that it declares, injected at the driver's table.
 
@@ -35,21 +34,24 @@ its data faults, or nothing could be proven."""
 def main(argv: Sequence[str]) -> int:
     parser = Parser("hva prove", _DESCRIPTION, usage="hva prove [flags]")
     add_shared_flags(parser)
-    ways = parser.add_mutually_exclusive_group()
-    ways.add_argument("--walk", action="store_true", help="fail each call, lose the device, and stall a call")
-    ways.add_argument("--sweep", action="store_true", help="drop, corrupt and shift all data; remove each wait")
+    methods = parser.add_mutually_exclusive_group()
+    methods.add_argument("--walk", action="store_true", help="fail each call, lose the device, and stall a call")
+    methods.add_argument("--sweep", action="store_true", help="drop, corrupt and shift all data; remove each wait")
     parser.add_argument("--sample", metavar="N", type=whole_number(1, 10**6), help="only N checks, which --seed picks")
     parser.add_argument("--verbose", action="store_true", help="show how each fault was caught")
     arguments = parser.parse(argv)
     # A proof is about the checks, not the hardware, so any device may carry it.
     settings = settings_from(arguments, ["hva", "prove", *argv], allow_cpu=True, level="burn", duration_s=_BURN_S)
-    if aimed := arguments.walk or arguments.sweep:
+    if arguments.walk or arguments.sweep:
         settings = replace(settings, max_bytes=settings.max_bytes or _SMALL, duration_s=_SHORT_BURN_S)
     terminal = Terminal(sys.stdout)
-    way = (Walk if arguments.walk else Sweep if arguments.sweep else Declared)(terminal, arguments.verbose)
-    report = prove(settings, way, terminal, arguments.sample, _AIMED_RUNS if aimed else None)
+    method = Walk() if arguments.walk else Sweep() if arguments.sweep else Declared()
+    report = prove(settings, method, terminal, arguments.sample, arguments.verbose)
     if report.cpu_stand_in or report.simulated:
         terminal.line("note: ", CPU_NOTICE if report.cpu_stand_in else SIMULATOR_NOTICE)
-    failure = way.conclude()
-    show_verdict(terminal, failure and f"{failure} (--seed {settings.seed})")
-    return int(bool(failure))
+    terminal.line(method.totals())
+    if failure := method.failure():
+        terminal.line((f"PROOF: FAIL — {failure} (--seed {settings.seed})", "bold red"))
+        return 1
+    terminal.line(("PROOF: PASS", "bold green"))
+    return 0

@@ -104,8 +104,10 @@ class Injector:
         self._fallback = self._fallback or trace.fallback
 
     def trace(self, *, with_leaks: bool = False) -> Trace:
-        leaks = self._leaks.leaks() if self._leaks and with_leaks else ()
-        return Trace(tuple(self._sites), self._declined, self._fallback, tuple(leaks))
+        trace = Trace(tuple(self._sites), self._declined, self._fallback)
+        if self._leaks is None or not with_leaks:
+            return trace
+        return replace(trace, leaks=self._leaks.leaked_objects(), leaked_descriptors=self._leaks.leaked_descriptors())
 
     def _targets(self, entry: Entry) -> bool:
         fault = self.fault

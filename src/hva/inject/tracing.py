@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -128,22 +128,29 @@ class LeakTracker:
         finally:
             self._known |= self._alive() - before
 
-    def leaks(self) -> list[str]:
+    def leaked_objects(self) -> tuple[str, ...]:
         counted = [f"{count} from {self._makers[free]}" for free, count in self._balance.items() if count > 0]
-        return [*counted, *sorted(self._alive() - self._known)]
+        return *counted, *sorted(_simulated_objects(self._runtime) - self._known)
+
+    def leaked_descriptors(self) -> tuple[str, ...]:
+        return tuple(sorted(_open_descriptors() - self._known))
 
     def _alive(self) -> set[str]:
-        alive = set(_simulated_objects(self._runtime))
-        for number in os.listdir("/proc/self/fd"):  # noqa: PTH208
-            with suppress(FileNotFoundError):  # The listing's own is gone by now.
-                alive.add(f"descriptor {number} ({os.readlink(f'/proc/self/fd/{number}')})")  # noqa: PTH115
-        return alive
+        return _simulated_objects(self._runtime) | _open_descriptors()
 
 
-def _simulated_objects(runtime: GpuRuntime | None) -> Iterable[str]:
+def _open_descriptors() -> set[str]:
+    descriptors = set()
+    for number in os.listdir("/proc/self/fd"):  # noqa: PTH208
+        with suppress(FileNotFoundError):  # The listing's own is gone by now.
+            descriptors.add(f"descriptor {number} ({os.readlink(f'/proc/self/fd/{number}')})")  # noqa: PTH115
+    return descriptors
+
+
+def _simulated_objects(runtime: GpuRuntime | None) -> set[str]:
     """Lists the simulator's live objects. No real driver can be asked for its own."""
     if runtime is None or not runtime.simulated:
-        return ()
+        return set()
     from hva.drivers.gpu.sim import simulator
 
-    return simulator("hip" if runtime.backend == "sim-hip" else "cuda").outstanding()
+    return set(simulator("hip" if runtime.backend == "sim-hip" else "cuda").outstanding())

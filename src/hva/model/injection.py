@@ -43,4 +43,6 @@ class Trace(Struct, frozen=True):
     declined: bool = False
     # Why the check may go on without the call that the fault hit.
     fallback: str = ""
+    # The driver's objects and the file descriptors that the check left behind.
     leaks: tuple[str, ...] = ()
+    leaked_descriptors: tuple[str, ...] = ()

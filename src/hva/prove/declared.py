@@ -1,68 +1,118 @@
-"""Runs each check clean, and then under each fault that it declares."""
+"""The proof by declared faults: runs each check clean, and then under each fault that it declares."""
 
 from collections.abc import Collection, Iterator, Sequence
 
-from hva.gate.judge import reduce_outcomes
-from hva.gate.plan import slots_for
-from hva.gate.selection import time_limit
-from hva.launch.session import Session
-from hva.model.facts import RankSlot
-from hva.model.result import Result
-from hva.model.spec import CheckSpec
-from hva.prove.proof import FaultOutcome, Proof, conclude, fault_outcome
-from hva.runner.jobs import run_check, run_with_fault
+from hva.inject.effects import STALLED
+from hva.model.result import Finding, Result
+from hva.model.spec import CheckSpec, FaultSpec, Unmet
+from hva.prove.fault_runner import FaultRunner
+from hva.prove.proof import InjectionResult, Method, Proof, first_cause, unless_passed
 from hva.runner.reserve import Needs
 
 # A stalled call is given this long, on top of a multiple of the clean run, instead of the check's whole limit.
 _STALL_LIMIT_S = 5.0
 # About what a new worker and its context cost.
 _CONTEXT_S = 1.0
+_ALREADY_THERE = "the check makes that finding here even without a fault"
 
 
-def prove_check(session: Session, needs: Needs, spec: CheckSpec, all_slots: Sequence[RankSlot]) -> Proof:
-    if not spec.faults:
-        return Proof(spec, "failed", "it declares no fault that it catches")
-    if proof := unless_runnable(needs, spec, all_slots):
-        return proof
-    slots = slots_for(spec, all_slots)
-    clean = run_check(session, spec, slots).values()
-    return unless_passed(spec, clean) or conclude(spec, list(_inject_each(session, needs, spec, slots, clean)))
+class Declared(Method):
+    def most_runs(self, spec: CheckSpec) -> int:
+        return 1 + len(spec.faults)
 
+    def unless_suitable(self, spec: CheckSpec) -> Proof | None:
+        return None if spec.faults else Proof("failed", "it declares no fault that it catches")
 
-def unless_runnable(needs: Needs, spec: CheckSpec, all_slots: Sequence[RankSlot]) -> Proof | None:
-    slots = slots_for(spec, all_slots)
-    if not slots:
-        return Proof(spec, "unproven", "it needs -n 2")
-    if unmet := needs.of_check(spec, slots).values():
-        worst = max(unmet, key=lambda each: each.kind == "broken")
-        return Proof(spec, "failed" if worst.kind == "broken" else "unproven", worst.reason)
-    return None
+    def prove(self, runner: FaultRunner, needs: Needs) -> Proof:
+        clean = runner.run_clean()
+        if proof := unless_passed(clean):
+            return proof
+        slots = [slot for group in runner.groups for slot in group]
+        unmet = [list(needs.first_unmet(fault.needs, slots).values()) for fault in runner.spec.faults]
+        faults = list(_inject_each(runner, unmet, clean))
+        outcomes = {fault.outcome for fault in faults}
+        if outcomes == {"untried"}:
+            if all(unmet):
+                return Proof("failed", "it runs here, and none of its faults applies", faults)
+            return Proof("unproven", _ALREADY_THERE, faults)
+        caught = ", ".join(fault.label for fault in faults if fault.outcome == "caught")
+        return Proof("proven" if outcomes <= {"caught", "untried"} else "failed", f"caught {caught or 'none'}", faults)
 
+    def totals(self) -> str:
+        checks, faults = self.statuses, self.outcomes
+        return (
+            f"prove: proven={checks['proven']} failed={checks['failed']} unproven={checks['unproven']} | "
+            f"faults caught={faults['caught']} survived={faults['survived']} never_fired={faults['never fired']}"
+        )
 
-def unless_passed(spec: CheckSpec, clean: Collection[Result]) -> Proof | None:
-    outcome = reduce_outcomes(result.outcome for result in clean)
-    if outcome != "pass":
-        reason = next(result.reason for result in clean if result.outcome == outcome)
-        if outcome in ("na", "none"):
-            return Proof(spec, "unproven", reason or "no rank took part")
-        return Proof(spec, "failed", f"it doesn't pass without a fault: {reason}")
-    return None
+    def failure(self) -> str | None:
+        if failed := self.statuses["failed"]:
+            return f"{failed} check(s) not shown to fail"
+        return None if self.statuses["proven"] else "no check could be proven here"
 
 
 def _inject_each(
-    session: Session, needs: Needs, spec: CheckSpec, slots: Sequence[RankSlot], clean: Collection[Result]
-) -> Iterator[FaultOutcome]:
-    clean_s = max(result.duration_ms for result in clean) / 1000
+    runner: FaultRunner, unmet: Sequence[Sequence[Unmet]], clean: Collection[Result]
+) -> Iterator[InjectionResult]:
+    """Injects each declared fault that has no unmet need. `unmet` has a list for each fault."""
+    spec, clean_s = runner.spec, max(result.duration_ms for result in clean) / 1000
     known = {finding for result in clean for finding in result.findings}
-    lacks = [list(needs.first_unmet(fault.needs, slots).values()) for fault in spec.faults]
     for index, fault in enumerate(spec.faults):
-        if lacks[index]:
-            yield FaultOutcome(fault.label, "untried", lacks[index][0].reason)
+        if unmet[index]:
+            yield InjectionResult(fault.label, "untried", unmet[index][0].reason)
             continue
-        limit = time_limit(spec, session.settings, session.gpus)
-        if fault.caught_by == "timeout":
-            limit = min(limit, _STALL_LIMIT_S + 5 * clean_s)
+        limit_s = min(runner.limit_s, _STALL_LIMIT_S + 5 * clean_s) if fault.caught_by == "timeout" else runner.limit_s
         # A check's last fault always ends the worker, so that no other check meets what its faults left behind.
-        keep = not all(lacks[index + 1 :]) and clean_s < _CONTEXT_S and not spec.disruptive
-        results = run_with_fault(session, spec, slots, index, limit, keep_worker=keep)
-        yield fault_outcome(fault, results.values(), pair=spec.group != "rank", known=known)
+        # Keeping it costs a clean run, which is worth it only where that is cheaper than a new context.
+        keep = not all(unmet[index + 1 :]) and clean_s < _CONTEXT_S and not spec.disruptive
+        groups = runner.inject_declared(index, limit_s, keep_workers=keep)
+        if fault.caught_by in ("finding", "gating finding"):
+            yield _judge_by_finding(fault, groups, known)
+        else:
+            yield _judge_by_failure(fault, groups)
+
+
+def _judge_by_failure(fault: FaultSpec, groups: Sequence[Sequence[Result]]) -> InjectionResult:
+    """Requires each group that took part to catch the fault. A group catches it if any of its ranks does."""
+    results = [result for group in groups for result in group]
+    failures = [result for result in results if result.outcome == "fail"]
+    catches = [result for result in failures if _catches(fault, result)]
+    fired = any(result.faults_fired or result.call.endswith(STALLED) for result in results)
+    active = [group for group in groups if any(result.outcome != "none" for result in group)]
+    if fired and catches and all(any(result in catches for result in group) for group in active):
+        return InjectionResult(fault.label, "caught", catches[0].reason)
+    # A worker that was killed, or crashed, can't say whether the fault fired.
+    if not fired and not any(result.synth for result in results):
+        why = "the check made no such call, or the driver has no such fault"
+        if early := [result for result in results if result.outcome not in ("pass", "none")]:
+            why = f"the check ended first: {first_cause(early).reason}"
+        return InjectionResult(fault.label, "never fired", why)
+    if others := [result for result in failures if result not in catches]:
+        why = f"it failed, but not by a {fault.caught_by}: {first_cause(others).reason}"
+        return InjectionResult(fault.label, "survived", why)
+    return InjectionResult(fault.label, "survived", "the check did not fail")
+
+
+def _catches(fault: FaultSpec, failure: Result) -> bool:
+    if fault.caught_by == "timeout":
+        return failure.synth == "timeout"
+    return failure.failed_by in ("comparison", fault.caught_by)
+
+
+def _judge_by_finding(
+    fault: FaultSpec, groups: Sequence[Sequence[Result]], known: Collection[Finding]
+) -> InjectionResult:
+    """Requires each group to make a finding of the fault's cause that is not among those of the clean run."""
+    summary = ""
+    for group in groups:
+        if not any(result.faults_fired for result in group):
+            why = first_cause(group).reason or "the check did not look at the machine"
+            return InjectionResult(fault.label, "never fired", why)
+        new = [each for result in group for each in result.findings if each.cause == fault.op and each not in known]
+        fitting = [each for each in new if each.severity == "error" or fault.caught_by == "finding"]
+        if not fitting and any(each.cause == fault.op for each in known):
+            return InjectionResult(fault.label, "untried", _ALREADY_THERE)
+        if not fitting:
+            return InjectionResult(fault.label, "survived", f"the check made no new {fault.caught_by} of that cause")
+        summary = f"{fitting[0].part}: {fitting[0].summary}"
+    return InjectionResult(fault.label, "caught", summary)

@@ -58,11 +58,11 @@ MATRIX: dict[tuple[str, ...], dict[str, Expected]] = {
         "syn2_hang": _failure("skip skip", note="unexpected skip of a MUST_PASS test"),
     },
 }
-_PATIENCE_S = 300
+_LIMIT_S = 300
 
 
 def assertions() -> Iterator[tuple[str, str | None]]:
-    """Each thing that a sound harness does, and what is wrong with it; None if nothing is."""
+    """Yields each thing that a sound harness does, with what is wrong with it, or None if nothing is."""
     with tempfile.TemporaryDirectory(prefix="hva-selftest-") as folder:
         pid_file = Path(folder, "grandchild.pid")
         for flags, expected in MATRIX.items():
@@ -77,11 +77,11 @@ def _compare(flags: tuple[str, ...], expected: dict[str, Expected], pid_file: Pa
     environment["ACCEPT_GC_PIDFILE"] = str(pid_file)
     try:
         run = subprocess.run(
-            command, cwd=pid_file.parent, env=environment, capture_output=True, timeout=_PATIENCE_S, check=False
+            command, cwd=pid_file.parent, env=environment, capture_output=True, timeout=_LIMIT_S, check=False
         )
         report = msgspec.json.decode(run.stdout, type=Report)
     except subprocess.TimeoutExpired:
-        yield title, f"did not end in {_PATIENCE_S} s"
+        yield title, f"did not end in {_LIMIT_S} s"
         return
     except msgspec.DecodeError as error:
         yield title, f"gave no report ({error}): {run.stderr.decode(errors='replace')[-500:]}"

@@ -16,7 +16,6 @@ from hva.launch.session import Session
 from hva.measure.blame import to_measure_again, with_second_opinion
 from hva.measure.repeats import pooled
 from hva.model.facts import Group, RankSlot
-from hva.model.injection import Injection
 from hva.model.messages import Job, RunCheck, Task, WorkerUse
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
@@ -154,38 +153,13 @@ def _with_partners(spec: CheckSpec, results: dict[RankSlot, Result], slots: Sequ
     return [slot for group in groups_of(spec, list(results)) if not wanted.isdisjoint(group) for slot in group]
 
 
-def run_with_fault(
-    session: Session, spec: CheckSpec, slots: Sequence[RankSlot], fault: int, limit_s: float, *, keep_worker: bool
-) -> dict[RankSlot, Result]:
-    """Runs a check under one of its declared faults.
-
-    A fault may leave damage that the next one would be credited with, so a worker that is kept must first show, by a
-    clean run, that it has none. That is worth it where a run costs less than a new context.
-    """
-    task = RunCheck(spec.id, Injection(declared=fault))
-    if spec.fresh_process or not keep_worker:
-        return _run(session, spec, slots, "discard_after", limit_s, task)
-    results = _run(session, spec, slots, "reuse_after_failure", limit_s, task)
-    _run(session, spec, slots, "reuse")
-    return results
-
-
-def _run(
-    session: Session,
-    spec: CheckSpec,
-    slots: Sequence[RankSlot],
-    use: WorkerUse | None = None,
-    limit_s: float | None = None,
-    task: RunCheck | None = None,
-) -> dict[RankSlot, Result]:
+def _run(session: Session, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Result]:
     """Runs a check on all its groups at once. One that is disruptive keeps off a busy GPU."""
     groups = groups_of(spec, slots)
     busy = {slot: why for group in groups if spec.disruptive for slot, why in busy_slots(spec, group).items()}
     results = {slot: Result("na", why, slot.rank) for slot, why in busy.items()}
     groups = [group for group in groups if group[0] not in busy]
-    jobs = check_jobs(session, spec, groups, use=use, limit_s=limit_s)
-    if task:
-        jobs = [[replace(job, task=task) for job in group] for group in jobs]
+    jobs = check_jobs(session, spec, groups)
     for group, done in zip(groups, session.run_groups(jobs), strict=True):
         results.update(zip(group, (each.result for each in done), strict=True))
     return {slot: replace(results[slot], device=device_name(spec, slot)) for slot in slots}
