@@ -80,7 +80,7 @@ def declarations(*roots, prefixes=()):
     """All that the given modules, or other values, hold at any depth. Modules that they import are not entered.
 
     A struct's C name is its `c_name`, or else its class's. An enum member's is its own, after its class's
-    `c_prefix()` if there is one. Any other integer counts if its name starts with one of `prefixes`.
+    `__c_prefix__` if there is one. Any other integer counts if its name starts with one of `prefixes`.
     """
     found, seen = Declarations(), {}
 
@@ -104,7 +104,7 @@ def _collect(found, value):
     elif _is(value, RECORDS) and hasattr(value, "_fields_"):
         found.structs.append(value)
     elif _is(value, enum.Enum) and issubclass(value, int):
-        prefix = value.c_prefix() if hasattr(value, "c_prefix") else ""
+        prefix = getattr(value, "__c_prefix__", "")
         found.constants += [(prefix + name, int(member)) for name, member in value.__members__.items()]
 
 

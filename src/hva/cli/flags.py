@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 from hva.cli.parser import Once, Parser, duration, whole_number
 from hva.files.config import load_config
 from hva.files.hosts import parse_hosts
-from hva.files.storage import read_input
+from hva.files.storage import read_input, valid_utf8
 from hva.gate.selection import backend_of
 from hva.machine.snapshot import open_once
 from hva.model.errors import UsageError
@@ -31,7 +31,7 @@ T = TypeVar("T")
 _LEAST_MAX_BYTES = 4 * KiB
 
 _MOST_RANKS = 1 << 20
-# Each is a process. Eight GPUs in eight partitions each take 64.
+# Each rank is a process. Eight GPUs in eight partitions each take 64.
 _MOST_RANKS_OF_A_HOST = 1024
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\*?")
 # The flags that only some launchers take.
@@ -129,7 +129,7 @@ def local_settings(
     if bounds and more.get("kind", "func") == "func":
         raise UsageError(f"--set {bounds[0]} needs measurements, which only a run with --kind perf or all takes")
     return Settings(
-        command=tuple(word.encode(errors="replace").decode() for word in command),
+        command=tuple(valid_utf8(word) for word in command),
         config=config,
         typed_bounds=bounds,
         site_files=site_files(arguments.checks),

@@ -1,4 +1,4 @@
-"""Where a run's results go: the flags, and the files and lines at its end."""
+"""A run's outputs: their flags, and the files and lines that are written at its end."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""How a driver says no."""
+"""The errors of driver calls and of loading a library."""
 
 
 class DriverError(Exception):

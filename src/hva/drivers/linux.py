@@ -1,4 +1,4 @@
-"""What Linux offers through calls and not through files: interface addresses, the kernel log and memfds."""
+"""The Linux interfaces that take a call and not a file: interface addresses, the kernel log and memfds."""
 
 import ctypes
 import errno
@@ -13,7 +13,7 @@ from msgspec import Struct
 from hva.drivers.call_hooks import in_flight
 from hva.machine.files import parse_number
 
-# Where `struct sockaddr_in` and `struct sockaddr_in6` hold the address, and its size.
+# The address's offset and size in `struct sockaddr_in` and `struct sockaddr_in6`.
 _ADDRESS_BYTES = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
 
 _MFD_CLOEXEC = 1

@@ -5,7 +5,7 @@
 
 /* A pattern is a sequence of little-endian 64-bit words. Word i is x ^ (x >> 32), where x = (key + i) * STRIDE,
  * with every POISON byte inverted. So no byte of a pattern can be mistaken for memory that was never written, and
- * kit/oracle.py can run the steps backwards to tell where a stray word came from. */
+ * kit/patterns.py can run the steps backwards to tell where a stray word came from. */
 #define STRIDE 0x9E3779B97F4A7C15ull
 #define POISON 0xA5
 

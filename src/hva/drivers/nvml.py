@@ -1,4 +1,4 @@
-"""What NVIDIA's management library says of each GPU's health and load. It only asks, and needs no privilege."""
+"""Reads each GPU's health and load from NVIDIA's management library. It changes nothing, and needs no privilege."""
 
 import ctypes
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,13 +20,13 @@ FABRIC_COMPLETED = 3
 # The names of the counters.
 ECC_ERRORS = "uncorrected ECC errors"
 LINK_CRC_ERRORS = "NVLink CRC errors"
-# From NVLink 5 on: what forward error correction could not mend.
+# Errors that forward error correction could not mend, from NVLink 5 on.
 LINK_SYMBOL_ERRORS = "NVLink symbol errors"
 LINK_REPLAYS = "NVLink replays"
 LINK_RECOVERIES = "NVLink recoveries"
 LINK_FAILED_RECOVERIES = "NVLink failed recoveries"
 _ALL_LINKS = 0xFFFFFFFF
-# It saves power, and is not lost.
+# A sleeping link saves power, and is not lost.
 _LINK_ASLEEP = 2
 # A field's number and its scope, which is a link's number.
 _Field = tuple[int, int]
@@ -35,9 +35,9 @@ _Field = tuple[int, int]
 class NvmlGpu(Struct, frozen=True, kw_only=True):
     """The state of one GPU. A field is None if this GPU or driver doesn't report it."""
 
-    # Why it can't be asked, as NVML names that.
+    # NVML's name for the error that keeps the GPU from being queried.
     error: str | None = None
-    # As printed on the board.
+    # The number that is printed on the board.
     serial: str | None = None
     # An nvmlDeviceGpuRecoveryAction_t: 0 if the driver asks for none.
     recovery_action: int | None = None
@@ -46,16 +46,16 @@ class NvmlGpu(Struct, frozen=True, kw_only=True):
     # Since the driver was loaded.
     uncorrected_errors: int | None = None
     uncorrected_sram_errors: int | None = None
-    # Over the GPU's life. NVIDIA replaces a GPU for either.
+    # Lifetime flags. NVIDIA replaces a GPU for either.
     sram_threshold_exceeded: bool | None = None
     unrepairable: bool | None = None
-    # Of row remapping, or before Ampere of page retirement.
+    # The state of row remapping, or before Ampere of page retirement.
     repair_pending: bool | None = None
     repair_failed: bool | None = None
     active_links: int | None = None
-    # Those that the GPU has and that aren't active. A link that nothing is wired to may be among them.
+    # The links that the GPU has and that aren't active. A link that nothing is wired to may be among them.
     down_links: int | None = None
-    # By the counter's name, over all links, since the driver was loaded.
+    # Each counter's sum over all links, since the driver was loaded.
     link_errors: dict[str, int] = {}
     # The bits of nvmlClocksEventReasons.
     clock_events: int | None = None
@@ -75,9 +75,9 @@ class NvmlGpu(Struct, frozen=True, kw_only=True):
 
 
 class Nvml(Struct, frozen=True, kw_only=True):
-    # Why the library didn't start.
+    # The error with which the library failed to start.
     error: str | None = None
-    # By PCI address.
+    # The GPUs by PCI address.
     gpus: dict[str, NvmlGpu] = {}
 
 

@@ -12,7 +12,7 @@ from hva.drivers.gpu.hipcuda.driver import load
 from hva.drivers.verbs.tables import LIBIBVERBS, LIBRDMACM
 from hva.model.facts import GpuRuntime
 
-# What every report lists: the ways to hand GPU memory to a NIC, and the virtual memory calls.
+# The symbols that every report lists: the ways to hand GPU memory to a NIC, and the virtual memory calls.
 DEFAULT_SYMBOLS = (
     "hipMemGetHandleForAddressRange",
     "hipMemCreate",

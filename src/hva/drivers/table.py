@@ -25,6 +25,21 @@ class Convention:
         return code
 
 
+class Infallible(Convention):
+    """The convention of a function that reports no error, and returns `ctype`."""
+
+    fallible = False
+
+    def __init__(self, ctype: Any = None) -> None:
+        self.ctype = ctype
+
+    def code(self, result: Any, args: Sequence[Any]) -> int:
+        return 0
+
+    def feign(self, code: int, args: Sequence[Any]) -> Any:
+        return None
+
+
 STATUS = Convention()
 # Any other argument, a plain int too, is passed as a machine word.
 _PASSED_BY_VALUE = (ctypes._SimpleCData, ctypes.Structure, ctypes.Union)
@@ -94,7 +109,7 @@ class Table:
         self.entries = {entry.op: entry for entry in entries}
         self.error_name = error_name
         self.injected_error = injected_error
-        # What each kind of data fault does to each operation, by (kind, op). The driver's package fills it in.
+        # The effect of each kind of data fault on each operation, by (kind, op). The driver's package fills it in.
         self.effects: Mapping[tuple[str, str], Effect] = {}
         self._address_of = address_of
         self._functions: dict[tuple[str, int | None], Callable[..., Any] | None] = {}

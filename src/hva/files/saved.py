@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from hva.files.storage import decode_text, read_input
+from hva.files.storage import decode_text, read_input, valid_utf8
 from hva.model.environment import unpack_nodes
 from hva.model.errors import UsageError
 from hva.model.report import SCHEMA_VERSION, Report
@@ -69,7 +69,7 @@ def _tidy(value: Any) -> Any:
         return {_tidy(key): _tidy(_as_text(key, each)) for key, each in value.items() if each is not None}
     if isinstance(value, list):
         return [_tidy(each) for each in value]
-    return value.encode(errors="replace").decode() if isinstance(value, str) and not value.isascii() else value
+    return valid_utf8(value) if isinstance(value, str) and not value.isascii() else value
 
 
 def _as_text(key: str, value: object) -> object:

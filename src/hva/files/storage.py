@@ -48,6 +48,11 @@ def decode_text(data: bytes, path: str) -> str:
     return text
 
 
+def valid_utf8(text: str) -> str:
+    """Replaces what can't be encoded, such as the odd bytes of a path or a variable, so that JSON can carry it."""
+    return text.encode(errors="replace").decode()
+
+
 def is_stream(path: str) -> bool:
     """Tells whether the path is a device or a pipe, which must be written to and never replaced."""
     try:

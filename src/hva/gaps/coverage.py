@@ -23,14 +23,14 @@ from hva.runner.reserve import Needs
 
 FOLDER = Path(__file__).parent.parent / "evidence"
 
-# From the strongest to the weakest.
+# The kinds of rig, from the strongest to the weakest.
 Evidence = Literal["hardware", "software stack", "emulator", "simulator"]
 
 
 class Passed(Struct, frozen=True):
-    # Of the check's source at that time.
+    # A hash of the check's source at that time.
     fingerprint: str
-    # Space-separated, which keeps a record at a line a check.
+    # The symbols, separated by spaces so that a record has one line for each check.
     calls: str = ""
 
 

@@ -8,7 +8,7 @@ Kind = Literal["hip", "cuda", "verbs"]
 # A regular expression for any name of these APIs. Types and constants match too.
 API_NAME = r"(?:(?:cu|cuda|hip)[A-Z]|(?:hsa|ibv|rdma|mlx5dv|ionic_dv|efadv|bnxt_re_dv)_[a-z])\w*"
 
-# Of these, only the versions and variants of one call; HSA's `_v2` is another function.
+# The suffixes of one call's versions and variants. HSA's `_v2` is another function.
 _VARIANT = re.compile(r"(?:_v\d+|R0\d00)?(?:_pt[sd][sz]|_spt)?$")
 _NOT_A_CALL = re.compile(r"(?:cuda|hip)(?:Error[A-Z]|Success$)|\w+_(?:t|func|fn|symbols)$|cu(?:Float|Double)?Complex")
 

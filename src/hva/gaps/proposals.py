@@ -15,7 +15,7 @@ from hva.gate.conditions import compare_versions
 
 _NEARBY_LINES = 20
 _MOST_LISTED = 8
-# What a check of a call should establish, by the first of these that its name contains.
+# Advice on what a call's check should verify, by the first of these words that the call's name contains.
 _ADVICE = {
     "memcpy|memset|post_|write|copy": "a pattern arrives whole in a poisoned target, and nothing beside it changes",
     "launch": "the kernel's output replaces poison, and is there once the wait returns",

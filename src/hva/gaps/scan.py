@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hva.files.storage import decode_text, read_input
+from hva.files.storage import decode_text, read_input, valid_utf8
 from hva.gaps.names import API_NAME, base_name, exercised_as, may_be_call
 from hva.model.errors import UsageError
 from hva.model.units import MiB
@@ -33,7 +33,7 @@ _OPENING = re.compile(r"\s*\(")
 _BODY = re.compile(r"\s*\([^;{}]{0,2000}\)\s*(?:const\s*)?\{")
 # NCCL keeps a pointer to each verbs function under a name such as `ibv_internal_reg_mr`.
 _INTERNAL = re.compile(r"^(ibv|mlx5dv)_internal_")
-# What comes just before a name: a word that may be a type, a member access, or a macro that takes a function.
+# The text just before a name: a word that may be a type, a member access, or a macro that takes a function.
 _WORD_BEFORE = re.compile(r"\b(\w+)(?:[ \t]+|[ \t]*\*+[ \t]*)$")
 _KEYWORD = re.compile(
     "and|assert|await|case|co_await|co_return|defer|do|elif|else|for|from|go|if|in|is|match|not|or|raise|range|return"
@@ -52,7 +52,7 @@ _STRING_IN_BINARY = re.compile(rf"\0(?:wrap_|pfn_)?({API_NAME})(?=\0|@)".encode(
 
 class VersionGuards:
     def __init__(self) -> None:
-        # For each open `#if`: what holds in the present branch, and what will hold in each later one.
+        # The terms of each open `#if`: those of the present branch, and those that will hold in each later one.
         self._open: list[tuple[list[str], list[str]]] = []
 
     @property
@@ -171,7 +171,7 @@ def _files_under(root: Path, unread: list[str]) -> Iterator[Path]:
 
 
 def _scan_file(file: Path, shown: str, found: ScanResult, unread: list[str]) -> None:
-    shown = shown.encode(errors="replace").decode()
+    shown = valid_utf8(shown)
     try:
         with file.open("rb") as stream:
             if stream.read(4) == b"\x7fELF":

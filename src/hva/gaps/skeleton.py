@@ -25,7 +25,7 @@ def exercise({device}: {fixture}) -> None:
 {guidance}
     raise NotImplementedError("{id} has no body yet")
 '''
-# For a check that is about no one call: its fault, and the lines of a body that catches it.
+# The fault of a check that is about no one call, and the lines of a body that catches it.
 _GENERAL = {
     "gpu": (
         "memcpy",

@@ -198,7 +198,7 @@ class Root:
         if entry is None:
             entry = ABSENT if real.rpartition("/")[0] in self._made else _inspect(f"{self._base}{real}")
         if self._record and entry != ABSENT:
-            # That a file is there is recorded at once, its content only when it is read.
+            # A file's presence is recorded at once, and its content only when it is read.
             self.seen.setdefault(real, b"" if isinstance(entry, _OnDisk | bytes) else entry)
         return entry
 

@@ -1,8 +1,8 @@
-"""What the kernel says of the two ways from a NIC into GPU memory."""
+"""The kernel's support for the two routes from a NIC into GPU memory."""
 
 from hva.machine.files import Root
 
-# Where NCCL and RCCL look for a peer-memory client, by the GPU's vendor.
+# The files in which NCCL and RCCL look for a peer-memory client, by the GPU's vendor.
 PEER_MEMORY_MARKERS = {
     "nvidia": (
         "/sys/module/nvidia_peermem/version",

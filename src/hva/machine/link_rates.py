@@ -1,4 +1,4 @@
-"""What the links of a path are built to carry, whatever they have trained to: an idle GPU's drops to 2.5 GT/s."""
+"""The rates that a path's links are built for, whatever they have trained to: an idle GPU's drops to 2.5 GT/s."""
 
 from hva.machine import kfd
 from hva.machine.files import Root
@@ -6,7 +6,7 @@ from hva.machine.pci import DEVICES, Function, function_above, links_above
 from hva.model.metric import Link
 from hva.model.topology import PciGpu, RdmaNic
 
-# By GT/s: the generation, and the share of its bits that the line code leaves. Emulated bridges claim 2.5 GT/s and
+# Each GT/s's generation, and the share of its bits that the line code leaves. Emulated bridges claim 2.5 GT/s and
 # no server has such a link, so that speed counts as unknown.
 _GENERATIONS = {5.0: (2, 8 / 10), 8.0: (3, 128 / 130), 16.0: (4, 128 / 130), 32.0: (5, 128 / 130), 64.0: (6, 242 / 256)}
 # No hardware has so many lanes. QEMU's and VMware's root ports claim them, at a speed that limits nothing.

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from hva.files.storage import valid_utf8
 from hva.machine.files import Entry, Failure, Root
 from hva.model.topology import ConfProblem, PciGpu
 
@@ -32,7 +33,7 @@ _NAMING = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_NET", "NCCL_GRAPH_FILE")
 
 
 class ConfFile(NamedTuple):
-    # As messages call it.
+    # The name for messages.
     name: str
     path: str
     saved_path: str
@@ -62,11 +63,11 @@ def read_file_settings(root: Root, environ: Mapping[str, str], libraries: Sequen
         if isinstance(content, Failure):
             if content.errno != errno.ENOENT or file.name == environ.get("NCCL_CONF_FILE"):
                 why = "it is above 1 MiB" if content.errno == errno.EFBIG else os.strerror(content.errno)
-                found.problems.append(ConfProblem(_printable(file.name), "unreadable", f"can't be read: {why}"))
+                found.problems.append(ConfProblem(valid_utf8(file.name), "unreadable", f"can't be read: {why}"))
         elif flaw := _flaw_of_file(content):
-            found.problems.append(ConfProblem(_printable(file.name), "ignored", flaw[0]))
+            found.problems.append(ConfProblem(valid_utf8(file.name), "ignored", flaw[0]))
         else:
-            _take_lines(_printable(file.name), content, environ, found)
+            _take_lines(valid_utf8(file.name), content, environ, found)
     for other in (library for library in _LIBRARIES.values() if library not in libraries):
         content = _content(root, file := _system_file(other))
         names = [match[4] for _, match in _settings_in(content)] if isinstance(content, bytes) else []
@@ -183,7 +184,3 @@ def _names_a_part(name: str, value: str) -> bool:
     # Another check judges the interface that the first name of a list takes.
     listed = name == "NCCL_SOCKET_IFNAME" and re.fullmatch(r"[\w.=-]+(, *[\w.-]+)+ *", value)
     return name in _NAMING and not (harmless or listed)
-
-
-def _printable(path: str) -> str:
-    return path.encode(errors="replace").decode()

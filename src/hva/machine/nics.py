@@ -14,7 +14,7 @@ DEVICES = "/sys/class/infiniband"
 UVERBS = "/sys/class/infiniband_verbs"
 _CONNECTX_7 = (0x15B3, 0x1021)
 _NETWORK_CLASS, _INFINIBAND_CLASS, _OTHER_NETWORK_CLASS = 0x02, 0x0207, 0x0280
-# By the driver of the PCI function.
+# The RDMA module for each driver of a PCI function.
 _RDMA_MODULES = {
     "mlx5_core": "mlx5_ib",
     "mlx4_core": "mlx4_ib",
@@ -208,6 +208,7 @@ def _netdev(root: Root, nic: str, port: int) -> str | None:
 
 
 def rated_gbps(model: Model) -> int | None:
+    """Returns the rate that the chip is built for. A port that is down shows no true rate."""
     return _RATE_OF.get(model)
 
 

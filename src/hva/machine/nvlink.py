@@ -9,7 +9,7 @@ from hva.machine.system import is_bare_metal, is_virtual
 from hva.model.topology import PciGpu
 
 IMEX_CHANNELS = "/dev/nvidia-caps-imex-channels"
-# Its PCI class and vendor.
+# An NVSwitch's PCI class and vendor.
 _NVSWITCH = (0x068000, 0x10DE)
 # These share a module's name or PCI id: cards, whose links need a bridge, and vGPUs.
 _NO_MODULE = re.compile(r"PCIe|NVL|Active|-[0-9]+C$", re.IGNORECASE)
@@ -21,7 +21,7 @@ class Module(NamedTuple):
     name: str
     device_ids: tuple[int, ...]
     links: int
-    # Of a whole board. From Blackwell on, its NVSwitches are not on the PCI bus.
+    # The counts on a whole board. From Blackwell on, its NVSwitches are not on the PCI bus.
     gpus: int = 8
     switches: int = 0
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hva.files.storage import read_input
+from hva.files.storage import read_input, valid_utf8
 from hva.machine.files import MAX_FILE_BYTES, Entry, Failure, Folder, Link, Root
 from hva.machine.topology import relevant_environ
 from hva.model.errors import UsageError
@@ -88,7 +88,7 @@ def answer_path(question: str) -> str:
 def pack(seen: Mapping[str, Entry], environ: Mapping[str, str]) -> bytes:
     """Returns a .tar.gz of what a recording root has seen."""
     failed = {path: entry.errno for path, entry in seen.items() if isinstance(entry, Failure)}
-    errors = {_printable(path): errno.errorcode.get(code, "EIO") for path, code in sorted(failed.items())}
+    errors = {valid_utf8(path): errno.errorcode.get(code, "EIO") for path, code in sorted(failed.items())}
     manifest = _Manifest(FORMAT, VERSION, relevant_environ(environ), errors, job_files=True)
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6, format=tarfile.GNU_FORMAT) as archive:
@@ -96,10 +96,6 @@ def pack(seen: Mapping[str, Entry], environ: Mapping[str, str]) -> bytes:
         for path in sorted(seen):
             _add(archive, path.lstrip("/"), seen[path])
     return packed.getvalue()
-
-
-def _printable(path: str) -> str:
-    return path.encode(errors="replace").decode()
 
 
 def _add(archive: tarfile.TarFile, name: str, entry: Entry) -> None:

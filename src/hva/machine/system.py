@@ -25,8 +25,7 @@ def lockable_bytes(root: Root) -> float | None:
     """Returns how much memory this process may pin for a NIC; infinity if nothing limits it."""
     capabilities = re.search(r"^CapEff:\s*(\w+)", root.text("/proc/self/status") or "", re.MULTILINE)
     # The root of a user namespace shows the capability, and the kernel ignores it.
-    real_root = (root.text("/proc/self/uid_map") or "").split() in (_ALL_USERS, [])
-    if capabilities and real_root and (parse_number(capabilities[1], 16) or 0) & _CAP_IPC_LOCK:
+    if capabilities and _in_first_user_namespace(root) and (parse_number(capabilities[1], 16) or 0) & _CAP_IPC_LOCK:
         return float("inf")
     limit = re.search(r"^Max locked memory\s+(\w+)", root.text("/proc/self/limits") or "", re.MULTILINE)
     if limit is None:
@@ -96,7 +95,11 @@ def soft_limits(root: Root) -> dict[str, float]:
 def is_real_root(root: Root) -> bool:
     """Tells whether the kernel exempts this process from the limit on processes."""
     is_root = re.search(r"^Uid:\s*0\b", root.text("/proc/self/status") or "", re.MULTILINE)
-    return bool(is_root) and (root.text("/proc/self/uid_map") or "").split() in (_ALL_USERS, [])
+    return bool(is_root) and _in_first_user_namespace(root)
+
+
+def _in_first_user_namespace(root: Root) -> bool:
+    return (root.text("/proc/self/uid_map") or "").split() in (_ALL_USERS, [])
 
 
 def cgroup_limit(root: Root, controller: str, *names: str) -> tuple[int, str] | None:

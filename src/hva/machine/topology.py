@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping
 
+from hva.files.storage import valid_utf8
 from hva.machine.files import Root
 from hva.machine.gpus import read_gpus
 from hva.machine.nccl_conf import libraries_for, read_file_settings
 from hva.machine.nics import read_nics, read_other_cards
 from hva.model.topology import Topology
 
-# What decides which devices a process gets, and how a collective library uses them. These leave the machine in
+# The variables that choose a process's devices, and how a collective library uses them. They leave the machine in
 # snapshots, so the pattern must match nothing that could hold a secret.
 _RELEVANT = re.compile(
     r"(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
@@ -40,7 +41,7 @@ def host_name(root: Root) -> str:
 def relevant_environ(environ: Mapping[str, str]) -> dict[str, str]:
     """Selects the variables that affect jobs. Bytes that aren't UTF-8 are replaced, since JSON can't carry them."""
     names = sorted(filter(_RELEVANT.fullmatch, environ))
-    return {name: environ[name].encode(errors="replace").decode() for name in names}
+    return {name: valid_utf8(environ[name]) for name in names}
 
 
 def _os_name(root: Root) -> str:

@@ -69,7 +69,7 @@ class Environment(Struct, frozen=True, kw_only=True):
 
 
 class _Ids(Struct):
-    # By the NIC's name, and by the GPU's ordinal.
+    # The ids by the NIC's name, and by the GPU's ordinal.
     node_guid: dict[str, str] = {}
     uuid: dict[str, str] = {}
 

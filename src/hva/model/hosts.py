@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-# It can't be taken for an option, a path or shell syntax.
+# A name that can't be taken for an option, a path or shell syntax.
 HOST_NAME = re.compile(r"[A-Za-z0-9_:][A-Za-z0-9_.:%+-]{0,252}")
 
 

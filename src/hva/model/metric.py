@@ -24,7 +24,7 @@ class Link(Struct, frozen=True, omit_defaults=True):
 
 class Receipt(Struct, frozen=True, kw_only=True, omit_defaults=True):
     timer: str = ""
-    # What was timed, as read back from the driver or the hardware.
+    # The path that was timed, as read back from the driver or the hardware.
     path: str = ""
     # The operations that were made before the first sample, in each sample, and at once.
     warmup: int = 0
@@ -46,7 +46,7 @@ class Receipt(Struct, frozen=True, kw_only=True, omit_defaults=True):
     versions: dict[str, str] = {}
     # The CPUs that the measuring thread was kept on; its memory follows them.
     cpus: str = ""
-    # What did the hardware's work, if software did: then the figure has no physical rate.
+    # The software that did the hardware's work, if any: then the figure has no physical rate.
     stand_in: str = ""
     # The median that was set aside, if the check was run twice because a figure fell short.
     other_median: float | None = None

@@ -1,4 +1,4 @@
-"""Who else is using a device: another run that holds its lock, or a process that keeps a GPU busy."""
+"""The other users of a device: another run that holds its lock, or a process that keeps a GPU busy."""
 
 from typing import Annotated
 
@@ -27,7 +27,7 @@ class Grant(Struct, frozen=True):
 
     # Which device is not to be had yet, and who has it. None once the claim is met.
     held_by: str | None = None
-    # Why some locks can't be used at all.
+    # The reason why some locks can't be used at all.
     trouble: str | None = None
 
 

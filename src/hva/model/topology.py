@@ -22,7 +22,7 @@ class PciPath(Struct, frozen=True, kw_only=True):
     switches: tuple[Switch, ...] = ()
     # GB/s that the device's own link is built for, whatever it has trained to.
     bandwidth: float
-    # If not, that is NCCL's guess: many VMs hide the link.
+    # False if `bandwidth` is NCCL's guess: many VMs hide the link.
     link_known: bool = True
     # The NUMA node of the topmost switch, or of the device if there is none.
     numa_node: int = -1
@@ -45,13 +45,13 @@ class PciGpu(Struct, frozen=True, kw_only=True):
     vendor: str
     # The kernel driver that is bound to it.
     driver: str | None = None
-    # What keeps it from us, if the files show that: vfio, a cgroup, a container.
+    # The cause that keeps the GPU from us, if the files show one: vfio, a cgroup, a container.
     withheld_by: str | None = None
     driver_version: str | None = None
     device_id: int | None = None
     name: str | None = None
     arch: str | None = None
-    # As a visibility mask spells it: `GPU-...`.
+    # The UUID as a visibility mask spells it: `GPU-...`.
     uuid: str | None = None
     serial: str | None = None
     numa_node: int = -1
@@ -102,7 +102,7 @@ class Port(Struct, frozen=True, kw_only=True):
     gbps: float | None = None
     lid: int | None = None
     netdev: str | None = None
-    # That of a RoCE port's network interface.
+    # The MTU of a RoCE port's network interface.
     mtu: int | None = None
     # The slots that are in use, by index.
     gids: tuple[Gid, ...] = ()
@@ -132,12 +132,12 @@ class RdmaNic(Struct, frozen=True, kw_only=True):
     device_id: int | None = None
     numa_node: int = -1
     path: PciPath | None = None
-    # Its node in /dev/infiniband.
+    # The device's node in /dev/infiniband.
     uverbs: str | None = None
     withheld_by: str | None = None
-    # It is the way to an HGX board's NVSwitches, and reaches no other host.
+    # True if the device leads to an HGX board's NVSwitches, and to no other host.
     manages_nvswitch: bool = False
-    # Of a virtual or scalable function, the PCI address of its physical one, where the host shows that.
+    # The PCI address of a virtual or scalable function's physical one, where the host shows that.
     physical_function: str | None = None
     ports: tuple[Port, ...] = ()
 
@@ -164,20 +164,20 @@ class NetworkCard(Struct, frozen=True, kw_only=True):
     infiniband: bool = False
     driver: str | None = None
     path: PciPath | None = None
-    # Of its first interface. It has no GUID to be known by.
+    # The first interface's address, since the card has no GUID to be known by.
     mac: str | None = None
     # The kernel module that would give it an RDMA device, if the host surely hasn't loaded that.
     absent_module: str | None = None
-    # It is a VM's, or its RDMA device may be in another network namespace.
+    # True if a VM has the card, or if its RDMA device may be in another network namespace.
     withheld: bool = False
 
 
 class Topology(Struct, frozen=True, kw_only=True):
     kernel: str = ""
     os: str = ""
-    # By PCI address.
+    # Sorted by PCI address.
     gpus: tuple[PciGpu, ...] = ()
-    # By name, with numbers in numeric order.
+    # Sorted by name, with numbers in numeric order.
     nics: tuple[RdmaNic, ...] = ()
     other_cards: tuple[NetworkCard, ...] = ()
     # The visibility masks and NCCL's settings, where set.

@@ -9,6 +9,10 @@ GiB = 1 << 30
 _UNITS = {"GiB": GiB, "MiB": MiB, "KiB": KiB}
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def format_size(size: int, space: str = " ") -> str:
     """Formats a size in the largest unit that divides it."""
     for name, unit in _UNITS.items():

@@ -1,4 +1,4 @@
-"""What the driver says about its devices, pointers, versions and entry points."""
+"""The driver's answers about its devices, pointers, versions and entry points."""
 
 import ctypes
 

@@ -99,5 +99,5 @@ def hsa_knows_hips_allocations(gpu: Gpu) -> None:
     start, extent = info.agentBaseAddress or 0, info.sizeInBytes
     assert start <= device.base <= start + extent - with_guards(size), f"{device} is in {extent} bytes at {start:#x}"
     expect_equal(_kind(hsa, info.agentOwner), names.HSA_DEVICE_TYPE_GPU, "the kind of agent that owns device memory")
-    # It may count as locked, if HIP still holds a pin from an earlier copy at this address.
+    # Pageable memory may count as locked, if HIP still holds a pin from an earlier copy at this address.
     assert _about(hsa, gpu.pageable(size).address).type != names.HSA_EXT_POINTER_TYPE_HSA, "HSA claims pageable memory"

@@ -30,9 +30,9 @@ _LEGACY = "HSA_ENABLE_IPC_MODE_LEGACY"
 # A rank's buffers for one connection, in blocks of 2 MiB.
 _BLOCK = 2 * MiB
 _BLOCKS = (1, 3, 1, 1, 3, 1, 1, 3, 1, 1, 3)
-# What an importer reads at each end of each buffer.
+# The bytes that an importer reads at each end of each buffer.
 _MARK = 1 * KiB
-# In all, and on each GPU of the dense check.
+# The most processes in all, and those on each GPU of the dense check.
 _PROCESSES, _PROCESSES_PER_GPU = 32, 8
 # NVIDIA's driver starts one process at a time, which can take seconds each on a host with eight GPUs.
 _PROCESSES_PER_GPU_ON_CUDA = 2

@@ -15,7 +15,7 @@ from hva.kit.patterns import Pattern, render
 from hva.model.units import KiB
 
 CATEGORY = "gpu/streams"
-# How far the device's clock may differ from the host's: a share of the interval, and the cost of taking a stamp.
+# The most by which the device's clock may differ: a share of the interval, and the cost of taking a stamp.
 _CLOCK_SHARE, _CLOCK_SLACK_S = 0.1, 0.001
 
 

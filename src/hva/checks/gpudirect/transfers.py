@@ -35,7 +35,7 @@ _MATRIX_MEMORY: tuple[Memory, ...] = (
 _MATRIX_ROUTES: tuple[Route, ...] = ("regmr", "dmabuf_v1", "dmabuf_v2_pcie")
 _LOOPBACK_ROUTES: tuple[Route, ...] = ("regmr", "dmabuf_v1", "data_direct")
 _IMMEDIATE = 0x6D720000
-# By the rank that sends.
+# The metric's name for each sending rank.
 _METRICS = ("transfer.lat", "alloc_matrix.write_imm")
 
 

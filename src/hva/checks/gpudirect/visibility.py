@@ -1,4 +1,4 @@
-"""When a GPU that is already waiting, or has already looked, sees what a NIC wrote."""
+"""The visibility of a NIC's write to a GPU that is already waiting, or has already read the old data."""
 
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit
@@ -29,7 +29,7 @@ _FLUSHED = 4
 # Both halves of the word change.
 _RAISED = 0x1_0000_0001
 _RAISED_BYTES = _RAISED.to_bytes(8, "little")
-# How long a stream must go on waiting for a flag that nobody has raised.
+# The time for which a stream must go on waiting for a flag that nobody has raised.
 _STILL_WAITING_S = 0.02
 # AMD lets each of these GPUs use GPUDirect with its own NIC only.
 _PAIRED_ONLY = ("gfx1250",)

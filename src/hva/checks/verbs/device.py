@@ -1,4 +1,4 @@
-"""What the device says of itself, and whether each port works at all."""
+"""The device's own attributes, and a loopback on each port."""
 
 import ctypes
 from ipaddress import IPv6Address

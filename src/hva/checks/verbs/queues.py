@@ -1,4 +1,4 @@
-"""What posting a request costs, queues at their limits, and the ways of learning that work is done."""
+"""The cost of posting a request, queues at their limits, and the ways of learning that work is done."""
 
 from contextlib import suppress
 from statistics import median
@@ -39,7 +39,7 @@ class _Load(NamedTuple):
 
 _LOADS = (_Load(1, 64, True), _Load(16, 64, True), _Load(64, 64, True), _Load(16, 8, True), _Load(16, 1024, False))
 _BLOCK = 64
-# With the default of 15 samples, about 512 blocks.
+# The blocks in one sample. The default of 15 samples makes about 512 in all.
 _MOST_BLOCKS = 34
 # ionic's provider reads where to put send queues when a device is opened: `e` is the NIC's own memory, `x` that with
 # express doorbells, and `w` maps it write-combining.

@@ -35,7 +35,7 @@ def _register_beyond_the_limit(trial: Trial) -> None:
     near, _ = nic.loopback()
     with room_to_lock(1 * MiB):
         expect_refusal(nic.trial, lambda: nic.region(2 * MiB), "a registration beyond the memory-lock limit")
-        # It fits only if the refusal gave back the pages that it had pinned.
+        # This region fits only if the refusal gave back the pages that it had pinned.
         write_locally(nic, near, nic.region(256 * KiB), 1)
     write_locally(nic, near, nic.region(2 * MiB).part(2 * MiB - 4 * KiB, 4 * KiB), 2)
 

@@ -1,4 +1,4 @@
-"""What every GPU back end does, on one device.
+"""The interface of every GPU back end, on one device.
 
 Each method names the operation of the table that it calls. Faults use these names, on every back end.
 
@@ -19,7 +19,7 @@ from hva.model.facts import RuntimeGpu
 
 Api = Literal["hip", "cuda", "opencl"]
 Direction = Literal["h2d", "d2h", "d2d"]
-# What a device may lack. `mapped`: kernels reach pinned memory. `register`: and memory that the host already has.
+# Optional features. `mapped`: kernels reach pinned memory. `register`: they reach memory that the host already has.
 Feature = Literal["mapped", "register", "managed"]
 # A kernel's argument. An address is a `c_void_p`.
 Argument = ctypes.c_void_p | ctypes.c_uint32 | ctypes.c_uint64
@@ -91,7 +91,7 @@ class _Submitting(threading.local):
     """The work that a thread is submitting, kept so that a fault need not decode each vendor's arguments."""
 
     current: Submission | None = None
-    # What a `reorder` fault has held back, until more work has gone to the same stream.
+    # The work that a `reorder` fault has held back, until more work has gone to the same stream.
     held: Submission | None = None
 
 

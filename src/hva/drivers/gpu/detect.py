@@ -38,7 +38,7 @@ class Rocm(NamedTuple):
 class _Attempt:
     backend: BackendName
     devices: tuple[RuntimeGpu, ...] = ()
-    # Why there are no devices.
+    # The reason why there are no devices.
     failure: str = ""
     # The driver counts a GPU, whether or not it can be used.
     saw_gpu: bool = False

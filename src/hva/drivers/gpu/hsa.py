@@ -78,9 +78,7 @@ class HsaStatus(IntEnum):
     ERROR_RESOURCE_FREE = 0x100A
     ERROR_NOT_INITIALIZED = 0x100B
 
-    @staticmethod
-    def c_prefix() -> str:
-        return "HSA_STATUS_"
+    __c_prefix__ = "HSA_STATUS_"
 
 
 _EXPORT = [c_void_p, c_size_t, POINTER(c_int), POINTER(c_uint64)]

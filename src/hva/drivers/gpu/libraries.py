@@ -1,4 +1,4 @@
-"""Where the vendors' GPU libraries are."""
+"""The names and locations of the vendors' GPU libraries."""
 
 import os
 from functools import cache

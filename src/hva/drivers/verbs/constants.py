@@ -1,13 +1,10 @@
-"""The constants of rdma-core. A member's name in C is its class's `c_prefix` and its own."""
+"""The constants of rdma-core. A member's name in C is its class's `__c_prefix__` and its own."""
 
 from enum import IntEnum, IntFlag
 
 
 class Status(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_WC_"
-
+    __c_prefix__ = "IBV_WC_"
     SUCCESS = 0
     LOC_LEN_ERR = 1
     LOC_QP_OP_ERR = 2
@@ -33,10 +30,7 @@ class Status(IntEnum):
 
 
 class Opcode(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_WR_"
-
+    __c_prefix__ = "IBV_WR_"
     RDMA_WRITE = 0
     RDMA_WRITE_WITH_IMM = 1
     SEND = 2
@@ -47,10 +41,7 @@ class Opcode(IntEnum):
 
 
 class WcOpcode(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_WC_"
-
+    __c_prefix__ = "IBV_WC_"
     SEND = 0
     RDMA_WRITE = 1
     RDMA_READ = 2
@@ -61,28 +52,19 @@ class WcOpcode(IntEnum):
 
 
 class WcFlag(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_WC_"
-
+    __c_prefix__ = "IBV_WC_"
     GRH = 1
     WITH_IMM = 2
 
 
 class SendFlag(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_SEND_"
-
+    __c_prefix__ = "IBV_SEND_"
     SIGNALED = 2
     INLINE = 8
 
 
 class Access(IntFlag):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_ACCESS_"
-
+    __c_prefix__ = "IBV_ACCESS_"
     LOCAL_WRITE = 1
     REMOTE_WRITE = 2
     REMOTE_READ = 4
@@ -91,19 +73,13 @@ class Access(IntFlag):
 
 
 class QpType(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_QPT_"
-
+    __c_prefix__ = "IBV_QPT_"
     RC = 2
     UD = 4
 
 
 class QpState(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_QPS_"
-
+    __c_prefix__ = "IBV_QPS_"
     RESET = 0
     INIT = 1
     RTR = 2
@@ -114,10 +90,7 @@ class QpState(IntEnum):
 
 
 class QpMask(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_QP_"
-
+    __c_prefix__ = "IBV_QP_"
     STATE = 1 << 0
     ACCESS_FLAGS = 1 << 3
     PKEY_INDEX = 1 << 4
@@ -137,10 +110,7 @@ class QpMask(IntEnum):
 
 
 class PortState(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_PORT_"
-
+    __c_prefix__ = "IBV_PORT_"
     NOP = 0
     DOWN = 1
     INIT = 2
@@ -150,10 +120,7 @@ class PortState(IntEnum):
 
 
 class Event(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "IBV_EVENT_"
-
+    __c_prefix__ = "IBV_EVENT_"
     QP_FATAL = 1
     QP_REQ_ERR = 2
     QP_ACCESS_ERR = 3
@@ -163,10 +130,7 @@ class Event(IntEnum):
 
 
 class CmEvent(IntEnum):
-    @staticmethod
-    def c_prefix() -> str:
-        return "RDMA_CM_EVENT_"
-
+    __c_prefix__ = "RDMA_CM_EVENT_"
     ADDR_RESOLVED = 0
     ADDR_ERROR = 1
     ROUTE_RESOLVED = 2

@@ -1,4 +1,4 @@
-"""What the verbs loops of native.c take. That file describes each field."""
+"""The arguments of the verbs loops in native.c. That file describes each field."""
 
 from ctypes import CFUNCTYPE, POINTER, Structure, c_int, c_uint64, c_void_p
 from enum import Enum

@@ -7,7 +7,7 @@ from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint8, 
 from typing import Any
 
 from hva.drivers.library import Library
-from hva.drivers.table import Convention, Entry, Table
+from hva.drivers.table import Convention, Entry, Infallible, Table
 from hva.drivers.verbs import structs as s
 from hva.drivers.verbs.effects import EFFECTS
 
@@ -41,21 +41,8 @@ class _Count(Convention):
         return -code
 
 
-class _Infallible(Convention):
-    fallible = False
-
-    def __init__(self, ctype: Any) -> None:
-        self.ctype = ctype
-
-    def code(self, result: Any, args: Sequence[Any]) -> int:
-        return 0
-
-    def feign(self, code: int, args: Sequence[Any]) -> Any:
-        return None
-
-
 _ERRNO, _HANDLE, _COUNT = _Errno(), _Handle(), _Count()
-_VOID, _TEXT, _BOOL = _Infallible(None), _Infallible(c_char_p), _Infallible(c_bool)
+_VOID, _TEXT, _BOOL = Infallible(None), Infallible(c_char_p), Infallible(c_bool)
 _P, _OUT = c_void_p, POINTER(c_void_p)
 
 
@@ -124,7 +111,7 @@ _CM = _entries(
         ("create_id", _ERRNO, [_P, _OUT, _P, c_int]),
         ("destroy_id", _ERRNO, [_P]),
         ("bind_addr", _ERRNO, [_P, _P]),
-        ("get_src_port", _Infallible(c_uint16), [_P]),
+        ("get_src_port", Infallible(c_uint16), [_P]),
         ("listen", _ERRNO, [_P, c_int]),
         ("resolve_addr", _ERRNO, [_P, _P, _P, c_int]),
         ("resolve_route", _ERRNO, [_P, c_int]),

@@ -1,4 +1,4 @@
-"""What a GPU check uses: the `Gpu` fixture, and the buffers, streams and kernels that it hands out."""
+"""The `Gpu` fixture, and the buffers, streams and kernels that it hands out."""
 
 from hva.kit.gpu.buffers import Buffer
 from hva.kit.gpu.fixture import Gpu

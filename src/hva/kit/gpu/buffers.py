@@ -12,7 +12,7 @@ from hva.kit import patterns
 from hva.kit.gpu.pattern_kernel import ANYTHING, WORD, PatternKernel, Words
 from hva.kit.outcomes import Mismatch, passed
 from hva.kit.patterns import GUARD_SIZE, Content, Fill, Pattern
-from hva.model.units import KiB, MiB, format_size
+from hva.model.units import KiB, MiB, format_size, round_up
 
 # `host-visible`: memory of another sort that the CPU and kernels find at one address.
 Kind = Literal["device", "managed", "host-visible", "pinned", "registered", "pageable"]
@@ -33,7 +33,7 @@ def address_of(memory: mmap.mmap) -> int:
 
 def host_pages(size: int) -> mmap.mmap:
     """Allocates whole pages of ordinary memory, as malloc would."""
-    return mmap.mmap(-1, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+    return mmap.mmap(-1, round_up(size, mmap.PAGESIZE), flags=mmap.MAP_PRIVATE)
 
 
 class Staging:
@@ -152,7 +152,7 @@ class Buffer:
         ]
 
     def _run_pattern_kernel(self, content: Content, store: bool) -> int | None:
-        """Has a kernel store or verify the content, and counts the wrong words. None if it is a job for the host."""
+        """Makes a kernel store or verify the content, and counts the wrong words. None if it is a job for the host."""
         if self.kind != "device" or self.size < BY_KERNEL_FROM or self.address % WORD:
             return None
         words = Words.of(content)
@@ -175,7 +175,7 @@ class Buffer:
             return self.address
         size = self.size + 2 * margin
         image = self.staging.of(size)
-        # What an earlier fill or read left here must not pass for the device's answer.
+        # Data that an earlier fill or read left here must not pass for the device's answer.
         patterns.write(patterns.POISON, image, size)
         with spared():
             self.backend.submit(Copy(image, self.address - margin, size, "d2h"))

@@ -13,6 +13,7 @@ from hva.kit.gpu.needs import capability, hip_or_cuda, unless_advertised
 from hva.kit.gpu.virtual import not_null, open_descriptor
 from hva.kit.needs import Need, lacks_by_design, lacks_hardware, lacks_software, need
 from hva.model.spec import Unmet
+from hva.model.units import round_up
 
 # On HIP `v1` and `v2_pcie` are HSA's two calls, and `range` is HIP's own, for virtual memory. CUDA has one call,
 # and `v2_pcie` gives it the flag that asks for a mapping over PCIe.
@@ -40,7 +41,7 @@ def open_ipc(gpu: Gpu, handle: bytes) -> int:
 
 class Dmabuf(NamedTuple):
     descriptor: int
-    # Where the buffer's first byte is in it.
+    # The position of the buffer's first byte in the dma-buf.
     offset: int
 
 
@@ -55,7 +56,7 @@ def export_dmabuf(gpu: Gpu, buffer: Buffer, route: Route = "v1") -> Dmabuf:
         return Dmabuf(descriptor, offset)
     driver, result = gpu.context.driver, ctypes.c_int(-1)
     start = buffer.base - buffer.base % mmap.PAGESIZE
-    size = -(-(buffer.address + buffer.size - start) // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = round_up(buffer.address + buffer.size - start, mmap.PAGESIZE)
     flag = driver["range_over_pcie"] if route == "v2_pcie" else 0
     gpu.context.call("dmabuf_export", ctypes.pointer(result), start, size, driver["range_dmabuf"], flag)
     descriptor = open_descriptor(result.value)

@@ -26,7 +26,7 @@ _RELEASE_AGAIN_S = 0.001
 
 _LEAST = 4 * KiB
 
-# As in kernels/compute_unit.h.
+# The same value as in kernels/compute_unit.h.
 UNKNOWN_UNIT = 0xFFFFFFFF
 _MOST_NAMED = 4
 
@@ -130,7 +130,7 @@ class Gpu(Fixture):
         self.api = self.backend.api
         self.runtime = trial.facts.runtime
         self.device = self.runtime.devices[self.ordinal]
-        # It is a CPU or a simulator, so its memory is the host's.
+        # True for a CPU or a simulator, whose memory is the host's.
         self.stands_in = self.runtime.cpu or self.runtime.simulated
         self._staging = Staging(self._oracle_kernel)
         self._streams = trial.fixture(_Streams)

@@ -28,7 +28,7 @@ _MOMENT_S = 0.005
 _LOOK_S = 0.0002
 # A look takes a microsecond or more, so a kernel whose host is gone ends by itself in a minute or two.
 _POLLS = 1 << 26
-# By the states in kernels/flags.c.
+# The words for each state in kernels/flags.c.
 _STATES = ("has not started", "is still waiting for its flag", "has finished", "gave up on its flag")
 _RUNNING, _FINISHED = 1, 2
 
@@ -44,6 +44,7 @@ def alloc_flagged(gpu: Gpu, size: int, flag: Literal["fine_grained", "uncached"]
 
 
 def fine_grained(gpu: Gpu, size: int, content: Content = POISON) -> Buffer:
+    """Allocates HIP's device memory that stays coherent while a kernel runs. RCCL keeps its flags and FIFOs in it."""
     return gpu.adopt("device", alloc_flagged(gpu, with_guards(size), "fine_grained"), size, content, gpu.backend.free)
 
 

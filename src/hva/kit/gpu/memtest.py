@@ -12,7 +12,7 @@ from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import Content, Pattern
 from hva.model.units import GiB, KiB, MiB, format_size
 
-# What each piece of the memory holds.
+# A function that gives the content of each piece of the memory.
 Layout = Callable[[Buffer], Words]
 
 _PIECE = 1 * GiB

@@ -12,6 +12,7 @@ from hva.kit.gpu.streams import Module
 from hva.kit.gpu.virtual import Vmm, not_null, virtual_memory
 from hva.kit.needs import lacks_hardware, need
 from hva.model.spec import Unmet
+from hva.model.units import round_up
 
 
 def able_to_multicast(gpu: Gpu) -> list[int]:
@@ -39,13 +40,13 @@ class Multicast:
         properties = driver.structs["multicast"](len(gpus), vmm.rounded(size), driver["share_descriptor"])
         granule = context.get("multicast_granularity", OUT, ctypes.pointer(properties), driver["multicast_minimum"])
         self._granule = max(not_null(granule, "the query of the multicast granularity"), vmm.granularity())
-        self._total = properties.size = -(-with_guards(size) // self._granule) * self._granule
+        self._total = properties.size = round_up(with_guards(size), self._granule)
         self._handle = vmm.own(context.get("multicast_create", OUT, ctypes.pointer(properties)))
         for gpu in gpus:
             context.call("multicast_add", self._handle, driver.device(gpu.ordinal))
         # Each GPU's own view of its copy.
         self.copies = [self._bind(gpu, size, by_address=bool(index % 2)) for index, gpu in enumerate(gpus)]
-        # It stands for the `base` of each copy.
+        # The multicast address, which stands for the `base` of each copy.
         self.address = vmm.reserve(self._total, self._granule)
         vmm.map(self.address, self._total, self._handle)
         for gpu in gpus:

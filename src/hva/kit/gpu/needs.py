@@ -1,4 +1,4 @@
-"""What a GPU can do, and what a check may need of it."""
+"""A GPU's capabilities, and the needs that a check can declare on them."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""The kernel that fills and verifies device memory, so that only a tally crosses the bus."""
+"""The kernel that fills and verifies device memory, so that only its counters cross the bus."""
 
 import ctypes
 import itertools
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 WORD = 8
 
-# As in kernels/sweep.c.
+# The kinds of content, numbered as in kernels/sweep.c.
 _NOTHING, _CONSTANT, _ADDRESSES, _PATTERN, _INVERTED = range(5)
 _WORDS_PER_THREAD = 64
 _SAMPLES = 16
@@ -50,7 +50,7 @@ class Words:
         return replace(self, kind=self.kind ^ _INVERTED)
 
 
-# As old content, it isn't compared. As new content, it isn't stored.
+# Content that is not compared when it is the old, and not stored when it is the new.
 ANYTHING = Words(_NOTHING)
 
 
@@ -98,7 +98,7 @@ class PatternKernel:
             [address, count, self._counters, samples, old.kind, old.key, new.kind, new.key, downwards]
         )
         launch = Launch(self._kernel.handle, -(-count // (self._threads * _WORDS_PER_THREAD)), self._threads, args)
-        # Each sweep must count up to a number of its own, so neither zeros nor an earlier tally can pass for it.
+        # Each pass must count up to a number of its own, so neither zeros nor earlier counters can pass for it.
         goal = c_uint32(next(_goals)).value
         counters = self._launch_with_counters(launch, _Counters(visited=goal - count))
         if missed := c_uint32(goal - counters.visited).value:

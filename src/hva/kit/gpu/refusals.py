@@ -25,7 +25,7 @@ _SUMMARIES: dict[Cause, str] = {
 
 
 def attempt(gpu: Gpu, call: Callable[[], object], *, optional_because: str | None) -> bool:
-    """Returns whether the call worked. With an excuse, its refusal is a note; without one, it fails the check."""
+    """Returns whether the call worked. If the call is optional, a refusal is a note; otherwise it fails the check."""
     if optional_because is None:
         call()
         return True

@@ -19,7 +19,7 @@ _BLOCKS_PER_UNIT = 4
 _PAUSE_S = 0.02
 # Under a fault that takes a wait away, the proof must not depend on how soon a busy host gets to look.
 _PAUSE_UNDER_FAULT_S = 10.0
-# The sweep removes waits that no check has declared, and pays this for each that survives.
+# `hva prove --sweep` removes waits that no check has declared, and pays this for each that survives.
 _PAUSE_IN_A_SWEEP_S = 0.5
 _WAITS = ("stream_wait", "stream_wait_event", "stream_wait_value", "event_record", "event_wait", "device_wait")
 
@@ -28,7 +28,7 @@ _WAITS = ("stream_wait", "stream_wait_event", "stream_wait_value", "event_record
 class Kernel:
     handle: int
     signature: Signature
-    # As `Launch.via`.
+    # The way to launch it, as in `Launch.via`.
     via: Callable[[Launch, int], None] | None = None
 
     def pack(self, values: Sequence[Buffer | int]) -> list[Argument]:
@@ -80,7 +80,7 @@ class Pause:
     def __init__(self, limit_s: float = _PAUSE_S) -> None:
         self._limit = _PAUSE_UNDER_FAULT_S if injects_declared_fault(*_WAITS) else limit_s
         self._released = threading.Event()
-        # How long it lasted; None until it is over.
+        # The pause's length; None until it is over.
         self.seconds: float | None = None
 
     def __call__(self) -> None:
@@ -100,7 +100,7 @@ class Stream:
         self.backend = backend
         self.handle = handle
         self.pauses: list[Pause] = []
-        # By the address that it waits on, what frees the stream if the check ends first.
+        # The functions that release the stream if the check ends first, by the address that it waits on.
         self.releases: dict[int, Callable[[], object]] = {}
         self._limits = limits
 

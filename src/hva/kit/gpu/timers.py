@@ -21,7 +21,7 @@ from hva.model.units import MiB
 
 Queue = Callable[[Stream], object]
 
-# From here on, a copy's fixed cost is a few percent of its time on any link.
+# The size from which a copy's fixed cost is a few percent of its time on any link.
 _SATURATING = 32 * MiB
 # Few enough that no driver blocks its caller while the stream is held. If one does, the hold ends by itself.
 _MOST_QUEUED = 16

@@ -18,6 +18,7 @@ from hva.kit.needs import lacks_hardware, lacks_software, need
 from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import POISON, Content
 from hva.model.spec import Unmet
+from hva.model.units import round_up
 from hva.placement.job_settings import nccl_number, why_cliques_are_unused
 
 Sharing = Literal["none", "descriptor", "fabric"]
@@ -47,7 +48,7 @@ class Vmm:
     gpu: Gpu
     _: KW_ONLY
     sharing: Sharing = "none"
-    # Whether a NIC is to reach it.
+    # True for memory that a NIC must reach.
     rdma: bool = False
     uncached: bool = False
     # The NUMA node, for host memory in place of the GPU's.
@@ -71,8 +72,7 @@ class Vmm:
 
     def rounded(self, size: int) -> int:
         """Returns the least that can be allocated for a buffer of this size and its guards."""
-        granule = self.granularity()
-        return -(-with_guards(size) // granule) * granule
+        return round_up(with_guards(size), self.granularity())
 
     def alloc(self, size: int, content: Content = POISON) -> Buffer:
         """Creates, maps and grants the memory for a new buffer."""

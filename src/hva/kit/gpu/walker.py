@@ -21,12 +21,12 @@ _WORD = 4
 @dataclass
 class _Block:
     buffer: Buffer
-    # What it will hold once all queued work is done.
+    # The buffer's content once all queued work is done.
     model: bytearray
     # The stream that touched it last, and how much had been queued there by then.
     stream: int = 0
     position: int = 0
-    # What has been written since it was last verified.
+    # The ranges that were written since the buffer was last verified.
     unseen: list[Span] = field(default_factory=list)
 
 
@@ -47,7 +47,7 @@ class GpuWalker(Walker):
         self._blocks: dict[int, _Block] = {}
         self._made = 0
         self._freed: set[int] = set()
-        # For each stream, and for the host: how much of each stream's work is sure to come before its next.
+        # Vector clocks of each stream and of the host: how much of each stream's work is sure to precede their next.
         self._clocks = [[0] * _STREAMS for _ in range(_STREAMS)]
         self._host_clock = [0] * _STREAMS
 

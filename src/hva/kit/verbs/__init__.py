@@ -1,4 +1,4 @@
-"""What the author of a NIC check uses. docs/extend/api.md introduces it."""
+"""The `Nic` fixture, and the regions, queue pairs and work requests of a NIC check. See docs/extend/api.md."""
 
 from hva.drivers.verbs.constants import Access, QpState, Status
 from hva.kit.verbs.domain import Domain

@@ -58,7 +58,7 @@ class ConnectionManager:
         return self.ip, socket.ntohs(CM.call("get_src_port", self.id))
 
     def accept(self, qp: Qp, private_data: bytes) -> bytes:
-        """Takes the next request on a queue pair in RESET, and returns its greeting. `id` becomes the connection's."""
+        """Accepts a request on a queue pair in RESET, and returns its private data. `id` becomes the new one."""
         request = self.expect(CmEvent.CONNECT_REQUEST)
         self.id = request.cm_id
         self._advance(qp, QpState.INIT, QpState.RTR, QpState.RTS)
@@ -76,7 +76,7 @@ class ConnectionManager:
         self.expect(CmEvent.ROUTE_RESOLVED)
 
     def connect(self, qp: Qp, private_data: bytes) -> bytes:
-        """Connects a queue pair that is in RESET, and returns the listener's greeting."""
+        """Connects a queue pair that is in RESET, and returns the listener's private data."""
         CM.call("connect", self.id, self._parameters(qp, private_data))
         response = self.expect(CmEvent.CONNECT_RESPONSE)
         self._advance(qp, QpState.INIT, QpState.RTR, QpState.RTS)
@@ -136,7 +136,10 @@ def ipoib_subnets(nic: Nic, root: Root) -> dict[str, set[str]]:
 
 
 def why_ipoib_is_unfit(nic: Nic, root: Root) -> str | None:
-    """Names what would send a connection request to another port, or to none. The kernel rejects such a request."""
+    """Names what would send a connection request to another port, or to none. The kernel rejects such a request.
+
+    NCCL does without IPoIB, so a healthy fabric may have it half set up.
+    """
     name = nic.sysfs.port.netdev
     if nic.port.ethernet or not name:
         return None

@@ -1,4 +1,4 @@
-"""Completion queues. Whatever is polled is held at once against what was promised when its request was posted."""
+"""Completion queues. Each polled completion is compared at once with the one that its request expects."""
 
 import ctypes
 import itertools
@@ -31,7 +31,7 @@ class PostedRequest:
     completion: Wc | None = None
 
     def wait(self) -> Wc:
-        """Returns once it has completed as promised, and so has every earlier request of its queue."""
+        """Returns once the request has completed as expected, and so has every earlier request of its queue."""
         self.queue.cq.wait_for(lambda: self.completion, f"the {self} to complete", self.expected.call)
         assert self.completion
         return self.completion
@@ -46,7 +46,7 @@ class WorkQueue:
 
     cq: "Cq"
     qp_number: int
-    # For messages: `to node2/mlx5_3`.
+    # The other end, for messages: `to node2/mlx5_3`.
     path: str = ""
     pending: deque[PostedRequest] = field(default_factory=deque)
 
@@ -85,7 +85,7 @@ class Cq:
         port.trial.defer(lambda: VERBS.call("destroy_cq", self.handle))
 
     def poll(self) -> None:
-        """Takes every completion that is there. Raises Mismatch for one that is not as promised."""
+        """Takes every completion that is there. Raises Mismatch for one that is not as expected."""
         count = _BATCH
         while count == _BATCH:
             count = VERBS.call("poll_cq", self.handle, _BATCH, self._polled, at=self.port.ops.poll_cq)

@@ -15,7 +15,7 @@ from hva.kit.verbs.qp import Qp, Shape
 from hva.kit.verbs.work import write
 from hva.model.units import KiB
 
-# What NCCL asks for.
+# The access that NCCL asks for.
 USUAL_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_READ
 ATOMIC_ACCESS = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
 USUAL_SHAPE = Shape()
@@ -61,7 +61,7 @@ class Domain:
 
     def register(self, pointer: int, size: int, access: Access = USUAL_ACCESS, *, iova: int | None = None) -> Region:
         """Registers memory that is already there, on the host or on a GPU."""
-        # Like the header's macro, which sends optional flags to the newer call.
+        # The header's macro does the same: it sends optional flags to the newer call.
         if iova is None and not access & Access.RELAXED_ORDERING:
             return self.adopt(VERBS.call("reg_mr", self.pd, pointer, size, access), pointer, size)
         iova = pointer if iova is None else iova

@@ -29,7 +29,7 @@ class Remote(Struct, frozen=True):
 class Region:
     """A memory region, or a part of one. It may lie in any memory, a GPU's included."""
 
-    # As work requests give it: the IOVA.
+    # The IOVA, which work requests use.
     address: int
     size: int
     lkey: int

@@ -1,4 +1,4 @@
-"""What a check may need of a working NIC: a vendor, a symbol or a capability."""
+"""The needs that a check can declare on a working NIC: a vendor, a symbol or a capability."""
 
 import ctypes
 import errno
@@ -13,7 +13,7 @@ from hva.kit.verbs.nic import Nic
 from hva.model.spec import Unmet
 from hva.model.units import KiB
 
-# How a provider or a kernel says that it doesn't have a call.
+# The errors with which a provider or a kernel says that it doesn't have a call.
 UNSUPPORTED = (errno.EOPNOTSUPP, errno.EPROTONOSUPPORT, errno.ENOSYS)
 # The `vendor_id` of `ibv_device_attr`, which is an OUI for some and a PCI id for others.
 NVIDIA = (0x02C9, 0x15B3)

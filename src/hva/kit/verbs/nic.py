@@ -102,7 +102,7 @@ class Nic(Domain, Fixture):
         nic_port = nic_port_of(trial)
         if nic_port is None:
             raise RuntimeError("this check needs a NIC")
-        # What sysfs says of it.
+        # The NIC and its port, as sysfs describes them.
         self.sysfs = nic_port
         super().__init__(Port(trial, nic_port.nic.name, nic_port.port.number, trial.slot.placement.gid_index))
 

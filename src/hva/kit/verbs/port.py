@@ -29,14 +29,14 @@ _LONGEST_NAP_S = 0.02
 class Address(Struct, frozen=True):
     """A port's address and limits, as the other end needs them."""
 
-    # For messages: `node7/mlx5_3`.
+    # The name for messages: `node7/mlx5_3`.
     name: str
     ethernet: bool
     lid: int
     gid: bytes
-    # As `enum ibv_mtu`.
+    # A value of `enum ibv_mtu`.
     mtu: int
-    # How many reads and atomics it can serve at once.
+    # The reads and atomics that the port can serve at once.
     reads: int
 
     @property

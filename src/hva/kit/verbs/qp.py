@@ -64,12 +64,12 @@ class Shape:
     # The most entries in a scatter or gather list.
     entries: int = 1
     inline: int = 0
-    # How often a send that finds no receive is tried again.
+    # The retries of a send that finds no receive.
     rnr_retries: int = RNR_RETRY_FOREVER
     sq_sig_all: int = 0
-    # Its receives lie where the CPU can't reach. mlx5 would deliver a send of up to 64 bytes with the CPU, and crash.
+    # True if the CPU can't reach the receives. mlx5 would deliver a send of up to 64 bytes with the CPU, and crash.
     into_gpu: bool = False
-    # By default the domain's own.
+    # The completion queue; by default the domain's own.
     cq: Cq | None = None
     srq: int | None = None
     # Stands in for `ibv_create_qp`, given the protection domain.
@@ -188,7 +188,7 @@ class Qp:
             raise
 
     def post(self, *works: Work) -> PostedRequest:
-        """Posts the requests in one call. The ticket is the last one's."""
+        """Posts the requests in one call, and returns the last."""
         chain, posted = self.prepare(*works)
         self.submit(chain)
         return posted

@@ -64,7 +64,7 @@ def stream(nic: Nic, peer: Peer, meter: Meter, name: str, verb: Verb, size: int,
     """Records the GB/s of one queue pair with `DEPTH` requests in flight. `size` is rounded down to a power of 2."""
     size = 1 << size.bit_length() - 1
     pieces = max(1, min(DEPTH, _FOOTPRINT // size))
-    # As perftest and NCCL do. Some CPUs take strictly ordered writes at a fraction of a port's rate.
+    # perftest and NCCL relax the ordering too: some CPUs take strictly ordered writes at a fraction of a port's rate.
     relaxed = VERBS.has("reg_mr_iova2")
     memory = allocate(pieces * size, access=USUAL_ACCESS | Access.RELAXED_ORDERING if relaxed else USUAL_ACCESS)
     shape = Shape(sends=DEPTH, receives=_RECEIVES if verb == "send" else 1, into_gpu=not isinstance(memory, HostRegion))

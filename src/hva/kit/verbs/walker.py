@@ -24,7 +24,7 @@ _MOST_PENDING = 8
 class _Transfer:
     target: Span
     source: Span
-    # Once all of them have completed, the data is in memory.
+    # The data is in memory once all of these have completed.
     posted_requests: list[PostedRequest]
 
 

@@ -49,7 +49,7 @@ class Context(Backend):
         super().__init__(driver.vendor, driver.table, ordinal)
         self.driver = driver
         driver.table.call("init", 0)
-        # What calls about peers take for this device: HIP's ordinal or CUDA's context.
+        # The device's name in peer calls: HIP's ordinal or CUDA's context.
         self.handle = ordinal if self.api == "hip" else driver.get("context_retain", OUT, driver.device(ordinal))
 
     def activate(self) -> None:

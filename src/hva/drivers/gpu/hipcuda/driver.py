@@ -19,7 +19,7 @@ from hva.model.facts import RuntimeGpu
 OUT = object()
 
 _TEXT_SIZE = 256
-# They make a launch block, or streams share a queue. A kernel or stream that waits for a flag would then never get it.
+# Variables that make launches block, or streams share a queue. Work that waits for a flag would then never get it.
 _SERIALISING = (
     "CUDA_LAUNCH_BLOCKING",
     "CUDA_DEVICE_MAX_CONNECTIONS",

@@ -1,6 +1,7 @@
 """The kernels: their sources, their signatures, and the image that each back end loads.
 
 A unit is one source file here, compiled on its own and only when a check uses it.
+The shipped PTX must load on sm_70 and CUDA 12.0, so it is retargeted for later features.
 """
 
 import hashlib
@@ -26,9 +27,9 @@ class Signature:
     name: str
     # The ctypes type of each parameter; c_void_p for a pointer.
     parameters: tuple[Any, ...]
-    # It uses dynamic shared memory, which OpenCL passes as one more argument.
+    # True if the kernel uses dynamic shared memory, which OpenCL passes as one more argument.
     shares: bool
-    # It spins until something outside the launch, or another of its blocks, acts.
+    # True if the kernel spins until something outside the launch, or another of its blocks, acts.
     waits: bool
 
 

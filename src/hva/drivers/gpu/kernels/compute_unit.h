@@ -1,4 +1,4 @@
-/* Which compute unit runs the calling thread. kit/gpu/blame.py turns the number into a name. */
+/* Which compute unit runs the calling thread. kit/gpu/fixture.py turns the number into a name. */
 
 #define UNKNOWN_UNIT 0xFFFFFFFFu
 

@@ -52,7 +52,7 @@ class Compiler:
             error_name=lambda code: f"{prefix.upper()}_ERROR_{_RESULTS.get(code, code)}",
             injected_error=11,
         )
-        # What the last compilation printed.
+        # The last compilation's messages.
         self.log = ""
 
     def compile(self, source: str, options: Sequence[str]) -> bytes:
@@ -139,7 +139,7 @@ def serve() -> None:
 
 
 def cached(key: Sequence[str], build: Callable[[], bytes]) -> bytes:
-    """Returns what `build` gave for this key in an earlier run, or else what it gives now."""
+    """Returns what `build` gave for this key in an earlier run, or gives now. No fault of the cache fails a run."""
     folder = _folder()
     if folder is None:
         return build()

@@ -3,7 +3,7 @@
 #include "prelude.h"
 
 #if defined(__CUDACC__) && !defined(__HIP__)
-/* The shipped PTX is older than these instructions, so each waits in a comment for retarget.py to put it in place. */
+/* The shipped PTX is older than these instructions, so each waits in a comment for with_multimem to put it there. */
 FUNCTION void store_to_all(u32 *team, u64 index, u32 value) {
     asm volatile("st.global.u32 [%0], %1; // multimem.st.relaxed.sys.global.u32 [%0], %1;"
                  :: "l"(__cvta_generic_to_global(team + index)), "r"(value) : "memory");

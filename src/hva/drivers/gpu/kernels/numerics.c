@@ -5,7 +5,7 @@
 #include "compute_unit.h"
 #include "floats.h"
 
-/* kit/numbers.py and kit/gpu/arithmetic.py have the same lists. */
+/* kit/numbers.py and kit/gpu/numerics.py have the same lists. */
 enum { INT32, UINT32, INT64, UINT64, FP16, BF16, FP32, FP64 };
 enum { SUM, PRODUCT, MINIMUM, MAXIMUM };
 enum { MATRIX_ITEMS = 2048 };

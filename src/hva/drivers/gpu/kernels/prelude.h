@@ -1,4 +1,4 @@
-/* Lets one kernel source compile under hiprtc, NVRTC, OpenCL C and plain C. docs/simulator.md lists the words. */
+/* Lets one kernel source compile under hiprtc, NVRTC, OpenCL C and plain C. docs/dev/simulator.md lists the words. */
 
 typedef unsigned char u8;
 typedef unsigned short u16;

@@ -1,4 +1,4 @@
-/* Verifies and rewrites device memory in 64-bit words, at the memory's own speed. kit/gpu/sweeps.py launches it. */
+/* Verifies and rewrites device memory in 64-bit words, at the memory's own speed. kit/gpu/pattern_kernel.py runs it. */
 
 #include "prelude.h"
 #include "compute_unit.h"

@@ -138,9 +138,9 @@ class _Silent(Convention):
 _CREATES, _ALLOCATES, _SILENT = _Creates(), _Allocates(), _Silent()
 _HANDLE, _HANDLES, _FLAGS, _CODE = c_void_p, POINTER(c_void_p), c_uint64, POINTER(c_int32)
 _SIZE, _SIZES = c_size_t, POINTER(c_size_t)
-# How every clGet...Info call ends: the question, the room for its answer, the answer, and the answer's size.
+# The last arguments of every clGet...Info call: the query, the room for its answer, the answer, and its size.
 _INFO = [c_uint32, _SIZE, c_void_p, _SIZES]
-# How every clEnqueue... call ends: the events that it waits for, and its own.
+# The last arguments of every clEnqueue... call: the events that it waits for, and its own.
 _EVENTS = [c_uint32, _HANDLES, _HANDLES]
 _BUFFER = [_HANDLE, _FLAGS, _SIZE, c_void_p, _CODE]
 _SVM = [_HANDLE, _FLAGS, _SIZE, c_uint32]

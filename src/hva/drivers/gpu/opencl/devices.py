@@ -1,4 +1,4 @@
-"""Finds an OpenCL loader and its devices, and what PoCL needs of the machine."""
+"""Finds an OpenCL loader and its devices, and explains the failures for which PoCL gives no reason."""
 
 import os
 import re

@@ -60,7 +60,7 @@ def model_of(api: Api) -> Model:
 @dataclass(frozen=True)
 class Device:
     api: Api
-    # Its place in the machine, which no mask changes.
+    # The device's place in the machine, which no mask changes.
     index: int
 
     # No real GPU is in this PCI domain, so nothing in sysfs is taken for a simulated one's.

@@ -39,7 +39,7 @@ class Capture:
     driver: Driver
     graph: Graph
     origin: Stream
-    # For each stream that takes part, the nodes that its next one will depend on.
+    # The nodes that each captured stream's next node will depend on.
     dependencies: dict[Stream, list[Node]] = field(default_factory=dict)
     ended: bool = False
 

@@ -1,4 +1,4 @@
-"""Stands where libamdhip64 or libcuda would: exports Python functions as a vendor's C functions.
+"""The stand-in for libamdhip64 or libcuda, which exports Python functions as a vendor's C functions.
 
 A parameter's annotation gives its C type.
 """

@@ -30,11 +30,11 @@ class Context(Resource):
 
     device: Device
     context: None = None
-    # How often a primary context has been retained.
+    # The retains of a primary context.
     references: int = 0
     # The devices whose memory its kernels may reach.
     peers: set[Device] = field(default_factory=set)
-    # What its queued work has done wrong. From then on every call in the context reports it.
+    # The error of its queued work, if any. From then on every call in the context reports it.
     fault: RefusalError | None = None
 
     def __post_init__(self) -> None:
@@ -48,7 +48,7 @@ class Context(Resource):
 @dataclass(eq=False, kw_only=True)
 class Stream(Resource):
     context: Context
-    # It waits for the null stream, and the null stream for it.
+    # A blocking stream waits for the null stream, and the null stream for it.
     blocking: bool
     priority: int = 0
     pending: deque["Operation"] = field(default_factory=deque)
@@ -65,7 +65,7 @@ class Work:
     uses: tuple[Resource, ...] = ()
     # `run` may block, so it gets a thread and doesn't hold the driver's lock.
     threaded: bool = False
-    # It waits for a store that any other work may make, so while it runs nothing is held back.
+    # The work waits for a store that any other work may make, so while it runs nothing is held back.
     spins: bool = False
     # The host may wait for its effect without making a call, so it is held back only for a while.
     watched: bool = False

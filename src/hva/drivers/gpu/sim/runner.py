@@ -11,7 +11,7 @@ _Arguments = ctypes.c_uint64 * 12
 _Run = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_void_p, _Arguments, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_uint64, ctypes.c_bool
 )
-# By runner.c's `enum outcome`.
+# The errors for runner.c's `enum outcome`.
 _FAULTS = {
     1: (Status.LAUNCH_OUT_OF_RESOURCES, "has more threads or shared arrays than the simulator can hold"),
     2: (Status.LAUNCH_FAILED, "has a barrier that only some threads of a block reach"),

@@ -11,7 +11,7 @@ from functools import partial
 from hva.drivers.gpu.sim.resources import Context, Operation, Resource, Stream, Work
 from hva.drivers.gpu.sim.status import RefusalError, Status, require
 
-# How long work that the host may be watching for is held back, in seconds.
+# The seconds for which work is held back if the host may be watching for it.
 GRACE = 0.05
 
 

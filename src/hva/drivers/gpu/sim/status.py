@@ -1,4 +1,4 @@
-"""How the simulator says no."""
+"""The simulator's error codes, and the exception that returns one."""
 
 import signal
 from enum import IntEnum
@@ -21,7 +21,6 @@ class Status(IntEnum):
     INVALID_IMAGE = 200
     INVALID_CONTEXT = 201
     UNSUPPORTED_LIMIT = 215
-    PEER_ACCESS_UNSUPPORTED = 217
     FILE_NOT_FOUND = 301
     OPERATING_SYSTEM = 304
     INVALID_HANDLE = 400

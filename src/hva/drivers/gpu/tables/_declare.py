@@ -1,11 +1,10 @@
-"""How a family declares things. Each has one name of ours, and its C name for each vendor that has it.
+"""The declarations of a family. Each has one name of ours, and its C name for each vendor that has it.
 
 Handles and device addresses are `c_void_p`: CUDA's are 64-bit integers, which are passed the same way.
 `since` is the first version of HIP or CUDA that has the thing. `until` is the first whose header no longer
 declares it, though the library keeps the symbol.
 """
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -45,16 +44,6 @@ class Layout:
 
 Declaration = Function | Constant | Layout
 Row = Mapping[Vendor, Declaration]
-
-
-class ReturnsText(Convention):
-    """The function returns a string, and can't fail."""
-
-    ctype = ctypes.c_char_p
-    fallible = False
-
-    def code(self, result: Any, args: Sequence[Any]) -> int:
-        return 0
 
 
 def function(

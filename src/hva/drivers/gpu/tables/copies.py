@@ -22,7 +22,7 @@ class CUmemcpyAttributes(Structure):
 _SIZES = POINTER(c_size_t)
 # Targets, sources, sizes and their count.
 _COPIES = [POINTER(c_void_p), POINTER(c_void_p), _SIZES, c_size_t]
-# Then attributes, the first copy that each is for, and their count.
+# A batch adds attributes, the first copy that each is for, and their count.
 _BATCH = [*_COPIES, POINTER(CUmemcpyAttributes), _SIZES, c_size_t]
 _RANGE = [c_void_p, c_size_t]
 
@@ -44,7 +44,7 @@ DECLARATIONS = [
     function("memset", [c_void_p, c_ubyte, c_size_t], cuda="cuMemsetD8_v2"),
     function("memset_async", [c_void_p, c_int, c_size_t, c_void_p], hip="hipMemsetAsync"),
     function("memset_async", [c_void_p, c_ubyte, c_size_t, c_void_p], cuda="cuMemsetD8Async"),
-    # Below, HIP names a device by its ordinal and CUDA by its context.
+    # The peer calls name a device by its ordinal on HIP, and by its context on CUDA.
     function("memcpy_peer", _HIP_PEER_COPY, hip="hipMemcpyPeer"),
     function("memcpy_peer", _CUDA_PEER_COPY, cuda="cuMemcpyPeer"),
     function("memcpy_peer_async", [*_HIP_PEER_COPY, c_void_p], hip="hipMemcpyPeerAsync"),

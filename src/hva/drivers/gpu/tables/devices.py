@@ -2,7 +2,8 @@
 
 from ctypes import POINTER, Structure, c_char, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint32, c_uint64, c_void_p
 
-from hva.drivers.gpu.tables._declare import ReturnsText, constant, function, struct
+from hva.drivers.gpu.tables._declare import constant, function, struct
+from hva.drivers.table import Infallible
 
 
 class CUuuid(Structure):
@@ -130,7 +131,7 @@ DECLARATIONS = [
     function("init", [c_uint], hip="hipInit", cuda="cuInit"),
     function("driver_version", [POINTER(c_int)], hip="hipDriverGetVersion", cuda="cuDriverGetVersion"),
     function("runtime_version", [POINTER(c_int)], hip="hipRuntimeGetVersion"),
-    function("error_name", [c_int], hip="hipGetErrorName", returns=ReturnsText()),
+    function("error_name", [c_int], hip="hipGetErrorName", returns=Infallible(c_char_p)),
     function("error_name", [c_int, POINTER(c_char_p)], cuda="cuGetErrorName"),
     function("last_error", [], hip="hipGetLastError"),
     function(
@@ -225,7 +226,7 @@ DECLARATIONS = [
     function("limit_set", [c_int, c_size_t], hip="hipDeviceSetLimit", cuda="cuCtxSetLimit"),
     function("limit_get", [POINTER(c_size_t), c_int], hip="hipDeviceGetLimit", cuda="cuCtxGetLimit"),
     constant("stack_size", hip=("hipLimitStackSize", 0), cuda=("CU_LIMIT_STACK_SIZE", 0)),
-    function("error_text", [c_int], hip="hipGetErrorString", returns=ReturnsText()),
+    function("error_text", [c_int], hip="hipGetErrorString", returns=Infallible(c_char_p)),
     function("error_text", [c_int, POINTER(c_char_p)], cuda="cuGetErrorString"),
     constant("invalid_device", hip=("hipErrorInvalidDevice", 101), cuda=("CUDA_ERROR_INVALID_DEVICE", 101)),
     function(

@@ -1,6 +1,6 @@
 """The other ways to launch a kernel, and what can be asked about one.
 
-HIP's launches take a kernel's host symbol (see `linked.py`) where CUDA's take a function.
+HIP's launches take a kernel's host symbol (see `modules.py`) where CUDA's take a function.
 """
 
 from ctypes import POINTER, Structure, Union, c_char, c_int, c_size_t, c_uint, c_void_p

@@ -1,4 +1,4 @@
-"""Memory: allocation, pools, pointers, IPC handles and advice."""
+"""Memory: allocation, pools, pointers and IPC handles."""
 
 from ctypes import POINTER, Structure, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 

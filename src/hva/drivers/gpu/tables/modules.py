@@ -1,24 +1,14 @@
-"""Modules and linked code, their kernels and variables, and the plain launch."""
+"""Modules and linked code, their kernels and variables, and the plain launch.
 
-from collections.abc import Sequence
+Linked kernels and variables are known by a symbol that belongs to no device. Code from HIP's compiler registers them
+at start-up, through calls that no header declares. CUDA's runtime loads them as a library, whose kernels are the
+driver's counterpart of a host symbol.
+"""
+
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
-from typing import Any
 
 from hva.drivers.gpu.tables._declare import constant, function
-from hva.drivers.table import Convention
-
-
-class _Unreported(Convention):
-    """The function reports no error. What it has got wrong shows when the symbol is used."""
-
-    fallible = False
-
-    def __init__(self, ctype: Any = None) -> None:
-        self.ctype = ctype
-
-    def code(self, result: Any, args: Sequence[Any]) -> int:
-        return 0
-
+from hva.drivers.table import Infallible
 
 # The binary, the symbol, and its name on the host and on the device.
 _NAMED = [c_void_p, c_void_p, c_char_p, c_char_p]
@@ -65,10 +55,11 @@ DECLARATIONS = [
         cuda=("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES", 8),
     ),
     # Kernels and variables that are linked into a program, and known by a symbol that belongs to no device.
-    function("register_binary", [c_void_p], hip="__hipRegisterFatBinary", returns=_Unreported(c_void_p)),
-    function("register_kernel", [*_NAMED, c_uint, *[c_void_p] * 5], hip="__hipRegisterFunction", returns=_Unreported()),
+    # The register calls report no error. What they got wrong shows when the symbol is used.
+    function("register_binary", [c_void_p], hip="__hipRegisterFatBinary", returns=Infallible(c_void_p)),
+    function("register_kernel", [*_NAMED, c_uint, *[c_void_p] * 5], hip="__hipRegisterFunction", returns=Infallible()),
     function(
-        "register_variable", [*_NAMED, c_int, c_size_t, c_int, c_int], hip="__hipRegisterVar", returns=_Unreported()
+        "register_variable", [*_NAMED, c_int, c_size_t, c_int, c_int], hip="__hipRegisterVar", returns=Infallible()
     ),
     function("library_load", [POINTER(c_void_p), c_void_p, *_OPTIONS, *_OPTIONS], cuda="cuLibraryLoadData"),
     function("library_kernel", [POINTER(c_void_p), c_void_p, c_char_p], cuda="cuLibraryGetKernel"),

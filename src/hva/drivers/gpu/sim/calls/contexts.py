@@ -145,7 +145,7 @@ def destroy(driver: Driver, handle: Address) -> None:
 
 
 class _Stacks(dict[Context, int]):
-    """The limits that have been set."""
+    """The stack limits that have been set. Kernels run on the runner's own stacks, whatever these are."""
 
 
 def _context(driver: Driver, limit: int) -> Context:

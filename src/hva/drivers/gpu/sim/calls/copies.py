@@ -1,4 +1,7 @@
-"""Copies and memsets. Whether a call waits follows CUDA's "API synchronization behavior", which HIP mirrors."""
+"""Copies, memsets and peer access. Every device can reach every other.
+
+Whether a call waits follows CUDA's "API synchronization behavior", which HIP mirrors.
+"""
 
 import ctypes
 from typing import Literal
@@ -11,10 +14,10 @@ from hva.drivers.gpu.sim.memory import Region
 from hva.drivers.gpu.sim.resources import Work
 from hva.drivers.gpu.sim.status import Status, require, require_flags
 
-# What the caller says a pointer is.
+# The side that the caller says a pointer is on.
 Side = Literal["host", "device", "any"]
 
-# By hipMemcpyKind: the target's side, and the source's.
+# The target's side and the source's, by hipMemcpyKind.
 _KINDS: dict[int, tuple[Side, Side]] = {
     0: ("host", "host"),
     1: ("device", "host"),

@@ -16,9 +16,9 @@ CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND = HIP_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND = 1
 
 Answer = int | Callable[[Driver, Device], int]
 
-# By vendor and number: the header's name for the attribute, and its value.
+# The header's name for each attribute and its value, by vendor and number.
 ATTRIBUTES: dict[tuple[Api, int], tuple[str, Answer]] = {}
-# What a flush of the host data path writes to. The simulator has no such cache.
+# The register that a flush of the host data path writes to. The simulator has no such cache.
 HDP_REGISTER = ctypes.c_uint32()
 
 

@@ -1,6 +1,7 @@
 """Memory that leaves the process: descriptors, fabric handles, IPC handles and dma-bufs.
 
 A dma-buf's descriptor is the allocation's memfd, so it can be mapped.
+Fabric and IPC handles name the exporter's memfd by process and number, and the importer opens it through /proc.
 """
 
 import ctypes
@@ -9,7 +10,7 @@ import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hva.drivers.gpu.hsa import HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED, HsaStatus
+from hva.drivers.gpu.hsa import HsaStatus
 from hva.drivers.gpu.sim import variants
 from hva.drivers.gpu.sim.calls.contexts import is_first_to_claim
 from hva.drivers.gpu.sim.calls.devices import attribute
@@ -176,7 +177,7 @@ def close_handle(driver: Driver, address: Address) -> None:
 attribute(since((7, 12)), hip=("DmaBufSupported", 93), cuda=("DMA_BUF_SUPPORTED", 124))
 attribute(1, cuda=("GPU_DIRECT_RDMA_SUPPORTED", 116))
 attribute(since((0, 0), (13, 0)), cuda=("HOST_ALLOC_DMA_BUF_SUPPORTED", 146))
-# As a GPU with a coherent link to its CPU, the only kind that has a choice of mapping.
+# The simulated GPU has a coherent link to its CPU, the only kind that has a choice of mapping.
 attribute(1, cuda=("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES", 100))
 
 
@@ -194,14 +195,6 @@ def export_range(driver: Driver, out: Out32, address: Address, size: Size, kind:
     require(region.device or from_host, f"{region} can't be exported")
     require(address == region.address, "a memfd can't start inside its allocation", Status.NOT_SUPPORTED)
     out.set(os.dup(region.pages.descriptor))
-
-
-@export(hip="hsa_system_get_info")
-def system_info(driver: Driver, number: Int, out: Address) -> Int:
-    if number != HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED or not out:
-        return refuse(HsaStatus.ERROR_INVALID_ARGUMENT, f"no result pointer, or attribute {number} is not simulated")
-    ctypes.c_bool.from_address(out).value = not variants.has("no-dmabuf-export")
-    return HsaStatus.SUCCESS
 
 
 @export(hip="hsa_amd_portable_export_dmabuf")

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from hva.drivers.gpu import hsa as hsa
 from hva.drivers.gpu.hsa import Handle, HsaStatus, Visitor, hsa_amd_pointer_info_t
+from hva.drivers.gpu.sim import variants
 from hva.drivers.gpu.sim.driver import Driver
 from hva.drivers.gpu.sim.library import Address, Int, Out32, Out64, Size, Unsigned, export
 from hva.drivers.gpu.sim.memory import Region
@@ -109,4 +110,12 @@ def pointer_info(
         info.type = hsa.HSA_EXT_POINTER_TYPE_LOCKED if region.kind == "registered" else hsa.HSA_EXT_POINTER_TYPE_HSA
         info.agentBaseAddress, info.sizeInBytes = region.address, region.size
         info.agentOwner.handle = _FIRST_GPU + region.device.index if region.device else _CPU
+    return HsaStatus.SUCCESS
+
+
+@export(hip="hsa_system_get_info")
+def system_info(driver: Driver, number: Int, out: Address) -> Int:
+    if number != hsa.HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED or not out:
+        return refuse(HsaStatus.ERROR_INVALID_ARGUMENT, f"no result pointer, or attribute {number} is not simulated")
+    ctypes.c_bool.from_address(out).value = not variants.has("no-dmabuf-export")
     return HsaStatus.SUCCESS

@@ -1,4 +1,7 @@
-"""Modules, fat binaries and libraries, with their kernels and globals. The code is always the runner's."""
+"""Modules, fat binaries and libraries, with their kernels and globals. The code is always the runner's.
+
+An image only says which unit it is. Each context loads a fat binary or a library as a module when it first uses it.
+"""
 
 import ctypes
 import os

@@ -30,7 +30,7 @@ attribute(since((0, 0), (12, 1), whole_gpu=True), cuda=("MULTICAST_SUPPORTED", 1
 class Multicast(Allocation):
     wanted: int
     team: list[Device] = field(default_factory=list)
-    # Where each device's bound memory is mapped for the kernels, and its size.
+    # The address at which kernels find each device's bound memory, and its size.
     copies: dict[Device, tuple[int, int]] = field(default_factory=dict)
 
     def require_mappable(self, size: int) -> None:

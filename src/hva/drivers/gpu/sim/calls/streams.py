@@ -24,7 +24,7 @@ _PRIORITIES = {"hip": (1, -1), "cuda": (0, -5)}
 
 CU_EVENT_DISABLE_TIMING = hipEventDisableTiming = 2
 CU_EVENT_INTERPROCESS = hipEventInterprocess = 4
-# Those two and a blocking wait; HIP adds three kinds of fence.
+# The two event flags above and a blocking wait; HIP adds three kinds of fence.
 _FLAGS = {"cuda": 0x7, "hip": 0xE0000007}
 
 CU_STREAM_WAIT_VALUE_GEQ = hipStreamWaitValueGte = 0
@@ -129,7 +129,7 @@ def exchange_capture_mode(driver: Driver, mode: Out32) -> None:
 class Event(Resource):
     context: Context
     flags: int
-    # Its last record, if it has had one, and when the stream reached that.
+    # The event's last record, if any, and the time at which the stream reached it.
     record: list[Operation] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
     # If that record was on a capturing stream: the capture, and the nodes that the event stands for.
@@ -217,7 +217,7 @@ def _word(driver: Driver, stream: Stream, address: int, bits: int) -> tuple[Regi
 
 
 def _wait(driver: Driver, stream: Stream, address: int, bits: int, value: int, flags: int, mask: int = _ALL) -> Work:
-    """Returns the work that waits for a word. CUDA's "at least" is cyclic, and HIP's is not."""
+    """Returns work that polls the word, and so sees a NIC's write. CUDA's "at least" is cyclic; HIP's is not."""
     top = 1 << bits
     conditions: dict[int, Callable[[int], object]] = {
         CU_STREAM_WAIT_VALUE_GEQ: lambda seen: (

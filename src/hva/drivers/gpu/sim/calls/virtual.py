@@ -61,7 +61,7 @@ class Allocation(Resource):
     device: Device | None
     properties: Properties
     references: int = 1
-    # It came from another process, by a descriptor.
+    # True if it was imported from another process, by a descriptor.
     foreign: bool = False
 
     @property
