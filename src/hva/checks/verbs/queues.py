@@ -105,10 +105,7 @@ def _post_blocks(
 ) -> list[float]:
     """Gives the median us of a post, if it is measured."""
     source, target = domain.region(_BLOCK * load.size, pattern), domain.region(_BLOCK * load.size)
-    works = [
-        write(piece, place.remote) for piece, place in zip(source.split(_BLOCK), target.split(_BLOCK), strict=True)
-    ]
-    works = [work.inline() if load.inline else work for work in works]
+    works = [work.inline() if load.inline else work for work in _piecewise(source, target, _BLOCK)]
     rings = [Ring.of_sends(qp, works[number :: len(qps)]) for number, qp in enumerate(qps)]
     count = operations_in_a_sample(blocks(rings, _BLOCK, 1)[1][0], _MOST_BLOCKS)
     target.expect(pattern, f"the target of {name}")

@@ -54,7 +54,6 @@ DECLARATIONS = [
         hip=("hipFuncAttributeMaxDynamicSharedMemorySize", 8),
         cuda=("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES", 8),
     ),
-    # Kernels and variables that are linked into a program, and known by a symbol that belongs to no device.
     # The register calls report no error. What they got wrong shows when the symbol is used.
     function("register_binary", [c_void_p], hip="__hipRegisterFatBinary", returns=Infallible(c_void_p)),
     function("register_kernel", [*_NAMED, c_uint, *[c_void_p] * 5], hip="__hipRegisterFunction", returns=Infallible()),
