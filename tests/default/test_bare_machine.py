@@ -25,7 +25,7 @@ def test_no_vendors_library_loads(library):
         library.address_of("main")
 
 
-def test_a_real_run_does_not_import_the_simulator(hva):
+def test_a_real_run_imports_neither_the_simulator_nor_numpy(hva):
     source = """
         import sys
         from hva import check
@@ -34,6 +34,7 @@ def test_a_real_run_does_not_import_the_simulator(hva):
         def in_a_worker():
             assert "hva.kit.gpudirect.routes" in sys.modules
             assert "hva.drivers.gpu.sim" not in sys.modules
+            assert "numpy" not in sys.modules
     """
     flags = "--checks", hva.write("site.py", source), "--filter-category", "site/*"
     run = hva(*flags, env={"PYTHONPROFILEIMPORTTIME": "1"})

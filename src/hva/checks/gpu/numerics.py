@@ -6,7 +6,6 @@ from hva.kit.faults import drop, flip_bit
 from hva.kit.gpu import Gpu
 from hva.kit.gpu.fixture import gpu_name
 from hva.kit.gpu.needs import kernels
-from hva.kit.gpu.numerics import majority_vote
 from hva.kit.needs import lacks_hardware, need
 from hva.kit.outcomes import Mismatch
 from hva.model.spec import Unmet
@@ -80,7 +79,7 @@ def _models(gpu: Gpu) -> list[list[int]]:
 
 def _compare(gpu: Gpu, ordinals: list[int]) -> list[str]:
     """Compares one block of each GPU, and returns every complaint. Other checks compare a GPU's own units."""
-    from hva.kit.gpu.numerics import Replicas, rounded_product
+    from hva.kit.gpu.numerics import Replicas, majority_vote, rounded_product
     from hva.kit.numbers import difference
 
     problem, complaints, names, results = rounded_product(gpu), [], [], []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hva.gaps.names import exercised_as, hip_twin, plain
+from hva.gaps.names import base_name, exercised_as, hip_twin
 from support.compatibility import COLLECTIVES_CALL
 from support.gpu import EVERY_LEVEL, GPU_CHECKS, SIMULATORS, on_each_backend
 
@@ -28,7 +28,7 @@ def test_every_check_runs_on_a_simulator(runs):
 
 def test_every_gpu_call_of_nccl_and_rccl_is_made(runs):
     entries = [entry for backend in SIMULATORS for entry in runs[backend].checks.values()]
-    made, called = {plain(call) for entry in entries for call in entry.get("calls", ())}, COLLECTIVES_CALL.split()
+    made, called = {base_name(call) for entry in entries for call in entry.get("calls", ())}, COLLECTIVES_CALL.split()
     wanted = {exercised_as(name) for name in called} | {hip_twin(name) for name in called if name.startswith("cuda")}
     # The rdma lane's checks make this one.
     assert wanted - made == {"hsa_amd_portable_export_dmabuf"}
