@@ -83,8 +83,8 @@ def meet(trial: Trial, peer: Peer, on_gpu):
 
 @need("a made-up port")
 def opens(trial: Trial):
-    broken = TROUBLE.get(f"{trial.facts.name}/{trial.slot.placement.hca}") == "can't be opened"
-    return Unmet("broken", "it can't be opened") if broken else None
+    unmet = {"can't be opened": Unmet("broken", "it can't be opened"), "withheld": Unmet("withheld", "it is withheld")}
+    return unmet.get(TROUBLE.get(f"{trial.facts.name}/{trial.slot.placement.hca}"))
 
 
 @check("pair_own_check", category="site/x")

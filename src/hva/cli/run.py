@@ -37,8 +37,16 @@ def main(argv: Sequence[str]) -> int:
     outputs = Outputs(arguments)
     with outputs.destination.withdrawn():
         settings = run_settings(arguments, ["hva", *argv], "standard")
-        result = run(settings, Options(), outputs.console, outputs.save)
+        result = run(settings, _options(settings), outputs.console, outputs.save)
     return outputs.finish(result)
+
+
+def _options(settings: Settings) -> Options:
+    if len(settings.hosts_with_ranks) == 1:
+        return Options()
+    from hva.fleet.crossing import crossing_options
+
+    return crossing_options(settings)
 
 
 def _parser() -> Parser:

@@ -11,10 +11,13 @@ from hva.fleet.conclusion import SweepResult
 from hva.fleet.meetings import Meetings
 from hva.fleet.place import once_a_device, place_fleet, ports_of, rail_at, usual_platform
 from hva.fleet.report import shortened, with_fleet, with_parts
+from hva.fleet.site_pairs import run_site_pairs
 from hva.fleet.sweep import MOST_ROUNDS, Sweep
 from hva.gate.plan import Step
+from hva.gate.policy import Policy
 from hva.gate.selection import select
 from hva.model.errors import UsageError
+from hva.model.facts import RankSlot
 from hva.model.fleet import GPU_MEMORY_CHECK, HOST_MEMORY_CHECK, PAIR_CHECKS
 from hva.model.report import Entry
 from hva.model.settings import Settings
@@ -35,17 +38,15 @@ class SweepFlags(NamedTuple):
 
 
 def fleet_options(settings: Settings, flags: SweepFlags) -> Options:
-    rounds = 2 * MOST_ROUNDS + settings.ranks * flags.all_pairs
-    times = {"pair": 0, "scheduled": rounds // 4}
     return Options(
         select=_select,
         place=place_fleet,
         platform=usual_platform,
-        required=lambda specs, policy: [name for name in PAIR_CHECKS if not policy.rows_for(name)],
+        required=unnamed_pair_checks,
         pairing=False,
         narrow=once_a_device,
         schedule=partial(FleetSchedule, flags),
-        workload=lambda specs: [spec for spec in specs for _ in range(times.get(spec.group, 1))],
+        workload=lambda specs: sweep_workload(specs, settings.ranks, flags),
         most_diagnoses=_DIAGNOSES,
         outlive_hosts=True,
         amend=partial(with_fleet, len(settings.hosts_with_ranks)),
@@ -53,14 +54,34 @@ def fleet_options(settings: Settings, flags: SweepFlags) -> Options:
 
 
 def _select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec]:
-    """Plans the pair checks for each rank, since the sweep chooses the partners. They come last."""
+    selected = select_for_sweep(catalogue, settings)
+    if all(spec.group == "pair" for spec in selected):
+        raise UsageError("the filters match only two-rank checks of hva's that a sweep doesn't run; use hva -n 2")
+    return selected
+
+
+def select_for_sweep(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec]:
+    """Leaves the partners of the sweep's own checks to the sweep, and then those of a site's. They come last."""
     swept = {spec.id: replace(spec, group="scheduled", level="quick") for spec in catalogue if spec.id in PAIR_CHECKS}
     selected = select([swept.get(spec.id, spec) for spec in catalogue], settings)
     pairs = {spec.id for spec in selected if spec.id in swept}
-    own = [spec for spec in selected if spec.id not in swept]
-    if not pairs and all(spec.group == "pair" for spec in own):
-        raise UsageError("the filters match only two-rank checks, and a sweep runs none but its own; use hva -n 2")
-    return own + [swept[name] for name in PAIR_CHECKS if pairs and name in (*pairs, HOST_MEMORY_CHECK)]
+    site = {spec.id: replace(spec, group="scheduled") for spec in selected if spec.group == "pair" and spec.of_the_site}
+    own = [spec for spec in selected if spec.id not in swept and spec.id not in site]
+    return [
+        *own,
+        *(swept[name] for name in PAIR_CHECKS if pairs and name in (*pairs, HOST_MEMORY_CHECK)),
+        *site.values(),
+    ]
+
+
+def unnamed_pair_checks(specs: Sequence[CheckSpec], policy: Policy) -> list[str]:
+    return [name for name in PAIR_CHECKS if not policy.rows_for(name)]
+
+
+def sweep_workload(specs: Sequence[CheckSpec], ranks: int, flags: SweepFlags) -> list[CheckSpec]:
+    """Returns each check as often as its time limit counts. The run's limit allows four runs of each."""
+    times = {"pair": 0, "scheduled": (2 * MOST_ROUNDS + ranks * flags.all_pairs) // 4}
+    return [spec for spec in specs for _ in range(times.get(spec.group, 1))]
 
 
 class FleetSchedule:
@@ -71,12 +92,18 @@ class FleetSchedule:
         self._steps = {step.spec.id: step for step in executor.state.plan.steps if step.spec.id in PAIR_CHECKS}
         self._result: SweepResult | None = None
         self._finished = False
+        self._bad_ports: set[RankSlot] = set()
 
     def entries_of(self, step: Step) -> Iterator[Entry]:
         executor = self._executor
         if step.spec.id in PAIR_CHECKS:
             result = self._result or self._sweep()
-            entries = iter([executor.entry(*result.runs_of(executor.without_lost_hosts(step)))])
+            step, runs = result.runs_of(executor.without_lost_hosts(step))
+            self._bad_ports |= {slot for slot, each in runs.worst.items() if each.outcome == "fail"}
+            entries = iter([executor.entry(step, runs)])
+        elif step.spec.group == "scheduled":
+            runs = with_parts(self._layout, step, run_site_pairs(executor, step, self._bad_ports))
+            entries = iter([executor.entry(executor.without_lost_hosts(step), runs)])
         else:
             all_runs = executor.diagnosis.runs_of(step)
             entries = (

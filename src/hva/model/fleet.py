@@ -32,8 +32,8 @@ class Outlier(Struct, frozen=True):
     hosts: str
 
 
-class Fleet(Struct, frozen=True, kw_only=True):
-    """Lists of hosts are folded."""
+class SweepFigures(Struct, frozen=True, kw_only=True):
+    """What a sweep has covered. Lists of hosts are folded."""
 
     hosts: int = 0
     ports: int = 0
@@ -41,10 +41,13 @@ class Fleet(Struct, frozen=True, kw_only=True):
     pairs: int = 0
     # The ports that moved data to and from a GPU's memory too.
     gpu_ports: int = 0
-    bad_parts: tuple[str, ...] = ()
-    exclude: str = ""
     # By the reason.
     untested: dict[str, str] = {}
-    odd_ones: tuple[Outlier, ...] = ()
     # GB/s in each port's slower direction, by host and NIC.
     bandwidth: dict[str, dict[str, float]] = {}
+
+
+class Fleet(SweepFigures, frozen=True, kw_only=True):
+    bad_parts: tuple[str, ...] = ()
+    exclude: str = ""
+    odd_ones: tuple[Outlier, ...] = ()

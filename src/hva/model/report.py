@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from hva.model.environment import Environment, pack_nodes
 from hva.model.facts import Placement
-from hva.model.fleet import Fleet
+from hva.model.fleet import Fleet, SweepFigures
 from hva.model.gpudirect import RouteState
 from hva.model.result import Finding, Result, Synth
 from hva.model.settings import Backend, CheckClass, Kind
@@ -90,7 +90,7 @@ class PolicyInForce(Struct, frozen=True):
 class Gap(Struct, frozen=True):
     """What a run left out that has no entry in `tests[]`."""
 
-    kind: Literal["hosts", "pairs", "level", "site", "rows", "burn", "bounds"]
+    kind: Literal["hosts", "pairs", "level", "site", "rows", "burn", "bounds", "fabric"]
     # Hosts, checks, a policy's rows or settings.
     names: tuple[str, ...]
     # Why, and what would cover them.
@@ -143,6 +143,8 @@ class Report(Struct, frozen=True, kw_only=True):
     # By kind of memory, then by route.
     gpudirect: dict[str, dict[str, RouteState]] = {}
     fleet: Fleet | None = None
+    # The sweep of a plain run on several hosts.
+    sweep: SweepFigures | None = None
 
     nodes: tuple[Node, ...] = ()
     tests: tuple[Entry, ...] = ()

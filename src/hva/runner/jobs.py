@@ -84,10 +84,10 @@ def check_jobs(
 def run_check(session: Session, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Result]:
     """Runs a check once. Ranks that measure alone take turns on each host, whose devices share links and memory."""
     if not (session.settings.measuring and spec.measures and spec.group == "rank"):
-        return _run(session, spec, slots)
+        return run_groups(session, spec, groups_of(spec, slots))
     results: dict[RankSlot, Result] = {}
     for worker_index in sorted({slot.worker_index for slot in slots}):
-        results |= _run(session, spec, [slot for slot in slots if slot.worker_index == worker_index])
+        results |= run_groups(session, spec, [(slot,) for slot in slots if slot.worker_index == worker_index])
     return {slot: results[slot] for slot in slots}
 
 
@@ -153,16 +153,14 @@ def _with_partners(spec: CheckSpec, results: dict[RankSlot, Result], slots: Sequ
     return [slot for group in groups_of(spec, list(results)) if not wanted.isdisjoint(group) for slot in group]
 
 
-def _run(session: Session, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Result]:
-    """Runs a check on all its groups at once. One that is disruptive keeps off a busy GPU."""
-    groups = groups_of(spec, slots)
+def run_groups(session: Session, spec: CheckSpec, groups: Sequence[Group]) -> dict[RankSlot, Result]:
+    """Runs a check on these groups at once. One that is disruptive keeps off a busy GPU."""
     busy = {slot: why for group in groups if spec.disruptive for slot, why in busy_slots(spec, group).items()}
     results = {slot: Result("na", why, slot.rank) for slot, why in busy.items()}
-    groups = [group for group in groups if group[0] not in busy]
-    jobs = check_jobs(session, spec, groups)
-    for group, done in zip(groups, session.run_groups(jobs), strict=True):
+    idle = [group for group in groups if group[0] not in busy]
+    for group, done in zip(idle, session.run_groups(check_jobs(session, spec, idle)), strict=True):
         results.update(zip(group, (each.result for each in done), strict=True))
-    return {slot: replace(results[slot], device=device_name(spec, slot)) for slot in slots}
+    return {slot: replace(results[slot], device=device_name(spec, slot)) for group in groups for slot in group}
 
 
 def device_name(spec: CheckSpec, slot: RankSlot) -> str:

@@ -140,7 +140,7 @@ class Console:
         self._show_not_covered(report)
         if report.gpudirect:
             self._say(("GPUDirect: ", "cyan"), routes_line(report))
-        for label, text in fleet_lines(report.fleet) if report.fleet else ():
+        for label, text in fleet_lines(report):
             self._say((f"{label}: ", "cyan"), text)
         for notice in notices(report):
             self._say(("note: ", "cyan"), (notice, "bold"))

@@ -48,7 +48,7 @@ def not_covered_in_brief(report: Report) -> Iterator[str]:
 
 def unheeded(report: Report) -> list[str]:
     """Returns what was named and then not used, which even a quiet run says."""
-    gaps = (gap for gap in report.left_out if gap.kind in ("hosts", "bounds", "site", "rows"))
+    gaps = (gap for gap in report.left_out if gap.kind in ("hosts", "bounds", "site", "rows", "fabric"))
     return [f"not covered: {first_few(_names(gap))}: {gap.reason}" for gap in gaps]
 
 

@@ -2,33 +2,34 @@
 
 from collections.abc import Iterator
 
-from hva.model.fleet import Fleet
 from hva.model.report import Report
 from hva.model.result import Finding
 from hva.views.blocks import Table
 
 
-def fleet_lines(fleet: Fleet) -> Iterator[tuple[str, str]]:
-    """Each with its label."""
+def fleet_lines(report: Report) -> Iterator[tuple[str, str]]:
+    """Yields the label and the text of each line on the report's sweep, if it has one."""
+    if (fleet := report.fleet or report.sweep) is None:
+        return
     yield (
-        "fleet",
+        "fleet" if report.fleet else "sweep",
         f"{fleet.hosts} host(s); {fleet.ports} port(s) met in {fleet.pairs} pair(s) and {fleet.rounds} round(s), "
         f"{fleet.gpu_ports} with GPU memory too",
     )
     if rates := sorted(rate for nics in fleet.bandwidth.values() for rate in nics.values()):
         yield "GB/s of a port", f"median {rates[len(rates) // 2]:.4g}, min {rates[0]:.4g}, max {rates[-1]:.4g}"
-    for odd in fleet.odd_ones:
+    for odd in report.fleet.odd_ones if report.fleet else ():
         yield "odd one out", f"{odd.hosts}: {odd.what} is {odd.value}, and on most {odd.usual}"
     for reason, parts in fleet.untested.items():
         yield "not tested", f"{parts}: {reason}"
-    for part in fleet.bad_parts:
+    for part in report.fleet.bad_parts if report.fleet else ():
         yield "bad part", part
-    if fleet.exclude:
-        yield "for Slurm", f"--exclude={fleet.exclude}"
+    if report.fleet and report.fleet.exclude:
+        yield "for Slurm", f"--exclude={report.fleet.exclude}"
 
 
 def fleet_table(report: Report) -> Table:
-    return Table("the fleet", ("what", "which"), list(fleet_lines(report.fleet)) if report.fleet else [])
+    return Table("the fleet", ("what", "which"), list(fleet_lines(report)))
 
 
 def with_serials(finding: Finding) -> str:

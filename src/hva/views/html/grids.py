@@ -45,7 +45,7 @@ def fleet_grid(report: Report, marks: Marks) -> list[Grid]:
 
 def bandwidth_grid(report: Report, marks: Marks) -> list[Grid]:
     """Of a fleet's slowest hosts."""
-    rates = report.fleet.bandwidth if report.fleet else {}
+    rates = sweep.bandwidth if (sweep := report.fleet or report.sweep) else {}
     hosts = sorted((host for host in rates if rates[host]), key=lambda host: min(rates[host].values()))[:_SLOWEST_HOSTS]
     nics = list(dict.fromkeys(nic for host in hosts for nic in rates[host]))
     best = max((rate for each in rates.values() for rate in each.values()), default=0) or 1

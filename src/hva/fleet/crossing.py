@@ -1,0 +1,83 @@
+"""Makes a plain run on several hosts send data across their fabric, or say why it didn't."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace as with_fields
+
+from msgspec.structs import replace
+
+from hva.diagnose.table import finding
+from hva.fleet.place import once_a_device
+from hva.fleet.schedule import FleetSchedule, SweepFlags, select_for_sweep, sweep_workload, unnamed_pair_checks
+from hva.gate.plan import Step
+from hva.gate.selection import select
+from hva.model.fleet import HOST_MEMORY_CHECK, PAIR_CHECKS, SweepFigures
+from hva.model.parts import THE_FABRIC
+from hva.model.report import Entry, Gap, Report
+from hva.model.settings import Settings
+from hva.model.spec import CheckSpec
+from hva.placement.fabric import fabric_rails
+from hva.runner.execute import Conclusion, Executor, StaticSchedule
+from hva.runner.run import Options
+from hva.runner.state import Remarks, RunState
+
+
+def crossing_options(settings: Settings) -> Options:
+    """Returns the options of a plain run on several hosts. Two ranks are an ordinary pair, and more are swept."""
+    options = Options(select=_select_for_a_pair, required=unnamed_pair_checks, schedule=_CrossingSchedule)
+    if settings.ranks == 2:
+        return options
+    return with_fields(
+        options,
+        select=select_for_sweep,
+        narrow=lambda step: once_a_device(step) if step.spec.group == "scheduled" else step,
+        workload=lambda specs: sweep_workload(specs, settings.ranks, SweepFlags({})),
+        amend=_with_sweep,
+    )
+
+
+def _select_for_a_pair(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec]:
+    return select([replace(spec, level="quick") if spec.id in PAIR_CHECKS else spec for spec in catalogue], settings)
+
+
+def _with_sweep(report: Report, state: RunState) -> Report:
+    if state.sweep is None:
+        return report
+    figures = {name: getattr(state.sweep, name) for name in SweepFigures.__struct_fields__}
+    figures |= {"hosts": len(state.layout.facts), "untested": dict(state.remarks.untested)}
+    return replace(report, sweep=SweepFigures(**figures))
+
+
+class _CrossingSchedule:
+    """Runs each step as a plain run does, apart from those whose partners a sweep chooses."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._static, self._fleet = StaticSchedule(executor), FleetSchedule(SweepFlags({}), executor)
+        self._step = next((step for step in executor.state.plan.steps if step.spec.id == HOST_MEMORY_CHECK), None)
+        self._sweeps = bool(self._step and self._step.spec.group == "scheduled" and self._step.slots)
+
+    def entries_of(self, step: Step) -> Iterator[Entry]:
+        swept = self._sweeps if step.spec.id in PAIR_CHECKS else step.spec.group == "scheduled"
+        return (self._fleet if swept else self._static).entries_of(step)
+
+    def conclude(self) -> Conclusion:
+        if self._sweeps:
+            return self._fleet.conclude()
+        if (self._step and self._step.slots) or self._executor.tally.counts().host_pairs:
+            return Conclusion()
+        return Conclusion(self._why_nothing_crossed())
+
+    def _why_nothing_crossed(self) -> Remarks:
+        """Returns a gap where a filter, the policy or the lack of any fabric excuses it, and else an error."""
+        layout = self._executor.state.layout
+        lacks = {slot: each.unmet for slot, each in self._step.decisions.items() if each.unmet} if self._step else {}
+        rails = (rail for facts in layout.facts.values() for rail in fabric_rails(facts.topology, layout.config))
+        if not lacks:
+            why = f"the {'policy leaves' if self._step else 'filters leave'} {HOST_MEMORY_CHECK} out"
+        elif all(unmet.kind == "hardware" for unmet in lacks.values()) and not any(rail.port.active for rail in rails):
+            why = "they have no RDMA fabric"
+        else:
+            slot, unmet = next(iter(lacks.items()))
+            summary = f"no data crossed between the hosts, because on {layout.facts[slot.host].name}: {unmet.reason}"
+            return Remarks([finding("nothing-paired", THE_FABRIC, summary)])
+        return Remarks(gaps=[Gap("fabric", ("the fabric",), f"no data crossed between the hosts: {why}")])
