@@ -13,7 +13,7 @@ from hva import check
 for number in range({count}):
     check(f"empty_{{number}}", category="site/empty")(lambda: None)
 """
-# Its category sorts last, so it runs last. Its worker's ancestors are the template, the supervisor and the launcher.
+# Its category sorts last, so it runs last. Its worker's ancestors are the fork server, the supervisor and the launcher.
 PEAK_MEMORY = """
 import os, re
 @check(category="site/zz")
@@ -24,7 +24,7 @@ def peak_memory():
         pid = re.search(r"PPid:\\s*(\\d+)", status)[1]
         print(re.search(r"VmHWM:\\s*(\\d+)", status)[1])
 """
-# A site file runs in the template, so this wraps the opening of a context in every worker.
+# A site file runs in the fork server, so this wraps the opening of a context in every worker.
 COUNT_CONTEXTS = """
 from hva import check
 from hva.drivers.table import Table

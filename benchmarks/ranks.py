@@ -1,4 +1,4 @@
-"""Whether the launcher's cost for each rank stays flat."""
+"""Whether the launcher's cost for each rank stays flat, and a barrier's grows no faster than the ranks."""
 
 import json
 import statistics
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks.timing import command, figure, in_turns, ratio_figure, seconds_of
+from benchmarks.timing import HVA, command, figure, in_turns, ratio_figure, seconds_of
 
 FEW, MANY = 16, 128
 # The real command, which then notes the CPU seconds and the peak KiB of its own process, without its children.
@@ -20,6 +20,18 @@ code = main()
 usage = resource.getrusage(resource.RUSAGE_SELF)
 print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=open(log, "a"))
 sys.exit(code)
+"""
+BARRIERS = """
+import time
+from hva import World, check
+
+@check(category="site/barrier", timeout_s=600)
+def barriers(world: World):
+    world.barrier()
+    started = time.perf_counter()
+    for _ in range(100):
+        world.barrier()
+    print((time.perf_counter() - started) / 100)
 """
 
 
@@ -40,6 +52,24 @@ def figures() -> Iterator[str]:
         # Start-up flatters that ratio. This figure is free of it.
         added = (statistics.median(many) - statistics.median(few)) / (MANY - FEW)
         yield figure(f"{what} for each further rank", added * scale, unit)
+    yield from _barriers()
+
+
+def _barriers() -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as name:
+        checks, report = Path(name, "barriers.py"), Path(name, "report.json")
+        checks.write_text(BARRIERS)
+
+        def seconds(ranks: int) -> float:
+            command(HVA, "-n", ranks, "--checks", checks, "--filter", "barriers", "--report", report)()
+            return float(json.loads(report.read_text())["tests"][0]["results"][0]["output"])
+
+        few, many = in_turns(partial(seconds, FEW), partial(seconds, MANY), rounds=8)
+    for ranks, samples in ((FEW, few), (MANY, many)):
+        yield figure(f"a World barrier of {ranks} ranks", statistics.median(samples) * 1e3, "ms")
+    # A barrier is two messages for each rank but the first.
+    per_rank = [each / (MANY - 1) for each in many], [each / (FEW - 1) for each in few]
+    yield ratio_figure(f"a barrier's time for each further rank, {MANY} / {FEW} ranks", *per_rank, at_most=1)
 
 
 def _run_of(folder: Path, ranks: int) -> Callable[[], object]:

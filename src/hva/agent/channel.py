@@ -42,7 +42,7 @@ class Channel:
         *,
         skip_noise: bool = False,
     ) -> None:
-        """With `skip_noise`, what comes between messages is no error."""
+        """Starts to read. With `skip_noise`, bytes between messages are no error."""
         self._loop = loop
         self._source, self._sink = descriptors
         self._decode = _decoder(kinds)

@@ -39,7 +39,7 @@ class Forked:
 
 class ForkServer:
     def __init__(self, loop: Loop, prepare: Callable[[], None], main: Callable[..., None]) -> None:
-        """`prepare` runs once in the fork server, and `main` in each fork, with the descriptors given to `fork`."""
+        """Starts the server, which runs `prepare` once. Each fork runs `main` with the descriptors given to `fork`."""
         self._loop = loop
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:

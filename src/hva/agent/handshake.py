@@ -2,7 +2,7 @@
 
 Each of the three messages has a fixed size, and none gives the secret away:
 
-    knock      supervisor -> launcher   a nonce, signed: a stranger is known by its first bytes, and told nothing
+    hello      supervisor -> launcher   a nonce, signed: a caller without the secret is told nothing
     challenge  launcher -> supervisor   another nonce, and both signed
     answer     supervisor -> launcher   the host's name, signed with both, so that a recording is of no use
 """
@@ -20,19 +20,19 @@ from hva.model.errors import LaunchError, UsageError
 
 _NONCE_SIZE = _SIGNATURE_SIZE = 32
 _NAME_SIZE = 256
-KNOCK_SIZE = _NONCE_SIZE + _SIGNATURE_SIZE
+HELLO_SIZE = _NONCE_SIZE + _SIGNATURE_SIZE
 ANSWER_SIZE = _NAME_SIZE + _SIGNATURE_SIZE
 # For a whole handshake, from the moment that the launcher accepts the connection.
 HANDSHAKE_S = 10.0
 
 _LEAST_SECRET_SIZE = 16
-# A launcher that strangers crowd may drop a true supervisor before its knock arrives.
-_MOST_REBUFFS = 5
+# A launcher that is flooded with unauthenticated connections may drop a true supervisor early.
+_MOST_RETRIES = 5
 _REDIAL_S = 0.25
 
 
 def read_secret(path: str) -> bytes:
-    """From a file, or for `-` a line of standard input. Raises UsageError."""
+    """Reads the secret from a file, or for `-` from a line of standard input. Raises UsageError."""
     secret = (sys.stdin.buffer.readline(4096) if path == "-" else read_input(path, "secret file", 4096)).strip()
     if len(secret) < _LEAST_SECRET_SIZE:
         raise UsageError(f"{path}: a secret needs at least {_LEAST_SECRET_SIZE} characters; try `openssl rand -hex 32`")
@@ -41,24 +41,24 @@ def read_secret(path: str) -> bytes:
     return secret
 
 
-def challenge_for(secret: bytes, knock: bytes) -> bytes | None:
-    """None for a stranger's knock."""
+def challenge_for(secret: bytes, hello: bytes) -> bytes | None:
+    """Returns the challenge that answers a hello, or None if the hello isn't signed with the secret."""
     return (
-        _signed(secret, b"challenge" + knock, os.urandom(_NONCE_SIZE)) if _verified(secret, b"knock", knock) else None
+        _signed(secret, b"challenge" + hello, os.urandom(_NONCE_SIZE)) if _verified(secret, b"knock", hello) else None
     )
 
 
 def name_in(secret: bytes, challenge: bytes, answer: bytes) -> str | None:
-    """None for a stranger's answer."""
+    """Returns the host's name from its answer, or None if that isn't signed with the secret."""
     name = _verified(secret, b"answer" + challenge, answer)
     return name.rstrip(b"\0").decode(errors="replace") if name else None
 
 
 def dial(address: tuple[str, int], secret: bytes, name: str, patience_s: float) -> socket.socket:
     """Connects to a launcher, which may still be starting. Raises LaunchError."""
-    deadline, rebuffs = time.monotonic() + patience_s, 0
+    deadline, retries = time.monotonic() + patience_s, 0
     place = f"{address[0]} port {address[1]}"
-    while rebuffs < _MOST_REBUFFS:
+    while retries < _MOST_RETRIES:
         try:
             connection = socket.create_connection(address, max(min(deadline - time.monotonic(), 30), _REDIAL_S))
         except (OSError, UnicodeError) as error:
@@ -68,7 +68,7 @@ def dial(address: tuple[str, int], secret: bytes, name: str, patience_s: float) 
             if _introduce(connection, secret, name):
                 return connection
             connection.close()
-            rebuffs += 1
+            retries += 1
         time.sleep(_REDIAL_S)
     raise LaunchError(f"whatever listens at {place} does not hold this run's secret")
 
@@ -80,14 +80,14 @@ def tune(connection: socket.socket) -> None:
 
 
 def _introduce(connection: socket.socket, secret: bytes, name: str) -> bool:
-    knock = _signed(secret, b"knock", os.urandom(_NONCE_SIZE))
+    hello = _signed(secret, b"knock", os.urandom(_NONCE_SIZE))
     challenge = b""
     try:
         tune(connection)
-        connection.sendall(knock)
-        while len(challenge) < KNOCK_SIZE and (more := connection.recv(KNOCK_SIZE - len(challenge))):
+        connection.sendall(hello)
+        while len(challenge) < HELLO_SIZE and (more := connection.recv(HELLO_SIZE - len(challenge))):
             challenge += more
-        if not _verified(secret, b"challenge" + knock, challenge):
+        if not _verified(secret, b"challenge" + hello, challenge):
             return False
         connection.sendall(
             _signed(secret, b"answer" + challenge, os.fsencode(name)[:_NAME_SIZE].ljust(_NAME_SIZE, b"\0"))

@@ -92,7 +92,7 @@ class DeviceLocks:
             self._locks.callback(os.close, os.dup(file))  # The lock lasts as long as any copy does.
 
     def _publish(self, folder: int, claim: Claim, awaited: str | None) -> None:
-        """A record gets its name once it is whole and locked: one that is not locked is that of a dead process."""
+        """Names a record once it is whole and locked, so that one which isn't locked is a dead process's."""
         holder = Holder(
             run=claim.run,
             pid=os.getpid(),
@@ -117,7 +117,7 @@ class DeviceLocks:
 
 
 def holders_in(path: str) -> list[Holder]:
-    """Who holds or awaits a lock, oldest first. It touches no lock, so it can't make a run wait. Raises OSError."""
+    """Lists who holds or awaits a lock, oldest first. It takes no lock, so no run waits for it. Raises OSError."""
     try:
         folder = _open_folder(path)
     except FileNotFoundError:
@@ -159,7 +159,7 @@ def _open_folder(path: str) -> int:
 
 @contextmanager
 def _regular_file(folder: int, name: str) -> Iterator[int]:
-    """Reading is all that `flock` needs, so every user can lock a file that only one could write."""
+    """Opens a lock file to read. That is all `flock` needs, so every user can lock a file that one user owns."""
     file = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
     try:
         if not stat.S_ISREG(os.fstat(file).st_mode):
@@ -181,7 +181,7 @@ def _remove(folder: int, name: str) -> None:
 
 @contextmanager
 def _exact_modes() -> Iterator[None]:
-    """A chmod afterwards would leave a moment in which another user is refused, and runs without the lock."""
+    """Clears the umask. A chmod afterwards would leave a moment in which another user is refused the lock."""
     umask = os.umask(0)
     try:
         yield

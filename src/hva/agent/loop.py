@@ -36,11 +36,11 @@ class Loop:
                     callback()
 
     def catching(self, *signals: Signals) -> AbstractContextManager[None]:
-        """Inside, each of these signals only sets `caught` and ends the current turn."""
+        """Returns a context in which each of these signals only sets `caught` and ends the current turn."""
         return self._handling(signals, lambda number, frame: setattr(self, "caught", Signals(number)))
 
     def waking_on(self, *signals: Signals) -> AbstractContextManager[None]:
-        """Inside, each of these signals only ends the current turn."""
+        """Returns a context in which each of these signals only ends the current turn."""
         return self._handling(signals, lambda number, frame: None)
 
     @contextmanager

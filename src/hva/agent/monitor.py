@@ -1,4 +1,4 @@
-"""The outside of one worker: its deadline, its output, and a result for each job however the worker behaves."""
+"""Watches one worker: its deadline and its output. Each job gets a result, however the worker behaves."""
 
 import math
 import os
@@ -9,11 +9,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from hva.agent.capture import Capture
 from hva.agent.channel import Channel
 from hva.agent.fork_server import ForkServer
 from hva.agent.loop import Loop
-from hva.agent.processes import DEATH_WAIT_S, describe_exit
+from hva.agent.processes import DEATH_WAIT_S, Capture, describe_exit
 from hva.agent.worker import AWAITING, partner_ended
 from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
 from hva.drivers.linux import memory_file
@@ -78,7 +77,7 @@ class WorkerMonitor:
         return self._crash_record.closed
 
     def expire(self) -> None:
-        """To be called once `deadline` has passed."""
+        """Takes the action that is due. Call it once `deadline` has passed."""
         self.deadline = math.inf
         self._at_deadline()
 
@@ -144,7 +143,7 @@ class WorkerMonitor:
         return after_first_failure(self._crash_record, located)
 
     def _conclude(self, result: Result | None) -> None:
-        """The worker will get no further job. The first result that its present one is given stands."""
+        """Retires the worker, and sets its job's result unless that has one already."""
         self.usable = False
         if self.job and result and not self._done:
             elapsed_ms = round((time.monotonic() - self._started) * 1000, 3)

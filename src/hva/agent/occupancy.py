@@ -17,8 +17,10 @@ _LOOK_EVERY_S = 0.25
 
 
 def read_occupancy(facts: HostFacts, ordinals: Collection[int], config: Config) -> Occupancy:
-    """Utilisation is an average over up to a second, and memory is freed late. So a GPU that the run before us has
-    just left looks busy, and only one that stays so counts.
+    """Returns the GPUs that stay busy for `busy_settle_s`.
+
+    Utilisation is an average over up to a second, and memory is freed late, so a GPU that another run has just left
+    looks busy.
     """
     deadline = time.monotonic() + config.busy_settle_s
     loads = read_loads(facts, ordinals)
@@ -33,7 +35,7 @@ def read_occupancy(facts: HostFacts, ordinals: Collection[int], config: Config) 
 
 
 def read_loads(facts: HostFacts, ordinals: Collection[int]) -> dict[int, GpuLoad]:
-    """Nothing else can use a simulated GPU, so those are left out."""
+    """Reads each GPU's load. Nothing else can use a simulated GPU, so those are left out."""
     devices = [device for device in devices_of(facts) if device.ordinal in ordinals and not facts.runtime.simulated]
     loads = {device.ordinal: GpuLoad() for device in devices}
     nvidia = {}

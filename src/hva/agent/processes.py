@@ -1,8 +1,9 @@
-"""Forks processes, and makes sure that none outlives us."""
+"""Forks processes, collects what they print, and makes sure that none outlives us."""
 
 import ctypes
 import os
 import resource
+import select
 import signal
 import sys
 import time
@@ -10,6 +11,9 @@ import traceback
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
+
+from hva.agent.loop import Loop
+from hva.model.units import KiB
 
 # How long a process may take to die of SIGKILL before we go on without it. One inside a hung driver never does.
 DEATH_WAIT_S = 3.0
@@ -101,7 +105,7 @@ def signal_group(leader: int, number: signal.Signals) -> None:
 
 
 def reap() -> dict[int, int]:
-    """The exit code of each child that has ended; minus the number for a signal."""
+    """Returns the exit code of each child that has ended, or minus the number of its signal."""
     ended = {}
     with suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -118,7 +122,7 @@ def kill_children(spare: Collection[int] = ()) -> bool:
 
 
 def end_descendants(grace_s: float = 0) -> None:
-    """For a process that adopts orphans and is about to end. Its children first get `grace_s` to end by themselves."""
+    """Kills all descendants of a process that adopts orphans. Its children first get `grace_s` to end."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     _reap_while(_children, grace_s)
     # The deepest first: a scheduler may kill us too at any moment, and can't find a process whose parent has died.
@@ -128,7 +132,7 @@ def end_descendants(grace_s: float = 0) -> None:
 
 
 def _descendants(ancestor: int) -> list[int]:
-    """Each comes before its parent."""
+    """Lists the descendants, each before its parent."""
     found = [ancestor]
     for pid in found:
         with suppress(OSError):
@@ -162,3 +166,49 @@ def _children() -> list[int]:
             if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == me:
                 children.append(int(stat.parent.name))
     return children
+
+
+_KEPT_AT_EACH_END = 8 * KiB
+_PIPE_SIZE = 64 * KiB
+
+
+class Capture:
+    """Drains a pipe, keeping the start and the end of a flood. The other process writes to `sink`."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._source, self.sink = os.pipe()
+        self._kept = bytearray()
+        self._dropped = 0
+        os.set_blocking(self._source, False)
+        loop.watch(self._source, select.POLLIN, self._read)
+
+    def take(self) -> str:
+        """Returns what was printed since the last call."""
+        self._read()
+        if self._dropped:
+            self._kept[_KEPT_AT_EACH_END:_KEPT_AT_EACH_END] = f"\n[{self._dropped} bytes left out]\n".encode()
+        text = self._kept.decode(errors="replace")
+        self._kept.clear()
+        self._dropped = 0
+        return text
+
+    def close(self) -> None:
+        if self._source >= 0:
+            self._loop.watch(self._source, select.POLLIN, None)
+            os.close(self._source)
+            self._source = -1
+
+    def _read(self) -> None:
+        if self._source < 0:
+            return
+        try:
+            data = os.read(self._source, 16 * _PIPE_SIZE)
+        except BlockingIOError:
+            return
+        if not data:
+            self.close()
+        self._kept += data
+        if (excess := len(self._kept) - 2 * _KEPT_AT_EACH_END) > 0:
+            del self._kept[_KEPT_AT_EACH_END : _KEPT_AT_EACH_END + excess]
+            self._dropped += excess

@@ -103,7 +103,10 @@ class _Supervisor:
         return [*self._busy.values(), *self._leaving]
 
     def _on_message(self, message: ToSupervisor) -> None:
-        """Where a GPU admits one process, a job that would share it gets a new worker, once the idle ones are gone."""
+        """Obeys a message, or holds it back while workers are leaving.
+
+        Where a GPU admits one process, a job that would share it gets a new worker, once the idle ones are gone.
+        """
         devices = self._brief.facts.runtime.devices if self._brief else ()
         if isinstance(message, Job) and message.shares_gpus and any(device.exclusive for device in devices):
             message = replace(message, worker="new")

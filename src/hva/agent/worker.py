@@ -1,4 +1,4 @@
-"""The inside of a worker: the only kind of process that loads a driver. It does one job at a time."""
+"""The worker: the only kind of process that loads a driver. It does one job at a time."""
 
 import ctypes
 import faulthandler
@@ -7,7 +7,9 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msgspec import json, msgpack
@@ -15,14 +17,16 @@ from msgspec.structs import replace
 
 from hva.agent import processes
 from hva.agent.channel import Channel
-from hva.agent.child_spawner import ChildSpawner
 from hva.agent.counters import read_counters
+from hva.agent.fork_server import ForkServer
 from hva.agent.loop import Loop
 from hva.agent.occupancy import read_occupancy
+from hva.agent.processes import DEATH_WAIT_S, describe_exit
 from hva.drivers.call_hooks import CALL_HOOKS, CrashRecord, in_flight
 from hva.drivers.gpu.libraries import unmask_stand_in
 from hva.drivers.library import mapped_libraries
 from hva.inject.injector import Injector
+from hva.kit import child
 from hva.kit.check import REGISTRY
 from hva.kit.execute import execute
 from hva.kit.experiments import EXPERIMENT_BODIES
@@ -64,7 +68,7 @@ AWAITING = "a wait for "
 
 
 def serve(settings: Settings, load_error: str, channel: int, crash_record: int) -> None:
-    """A worker's life. `load_error` says why this host lacks some site checks, if it does."""
+    """Runs a worker until its supervisor hangs up. `load_error` says why this host lacks site checks, if it does."""
     processes.adopt_orphans()
     faulthandler.enable(2)
     faulthandler.register(signal.SIGTERM, 2, chain=True)  # A timeout then shows where each thread was.
@@ -116,7 +120,7 @@ class _Worker:
         return self._inbox.popleft()
 
     def waiting(self) -> deque[ToWorker]:
-        """The messages that have arrived and not been received."""
+        """Returns the messages that have arrived and not been received."""
         self._channel.read()
         return self._inbox
 
@@ -146,7 +150,7 @@ class _Worker:
         return JobResult(job.number, replace(result, libraries=mapped_libraries()) if result.metrics else result)
 
     def _flush_output(self) -> None:
-        """Text left in a buffer would be kept with a later check, or lost."""
+        """Flushes the streams. Text left in a buffer would be kept with a later check, or lost."""
         self._flush_c_streams(None)
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
@@ -234,3 +238,24 @@ class _Link:
             case PeerExited(self._job, member, result):
                 self._ended[member] = result
                 self._failure = self._failure or (result if result.outcome == "fail" else None)
+
+
+class ChildSpawner:
+    """Forks the children of checks, through a fork server that the worker starts before it loads a driver."""
+
+    def __init__(self) -> None:
+        self._loop = Loop()
+        self._fork_server = ForkServer(self._loop, lambda: None, child.serve)
+
+    def start(self, descriptors: Sequence[int]) -> Callable[[], str]:
+        codes: list[int] = []
+        process = self._fork_server.fork(2, descriptors, codes.append)
+
+        def kill() -> str:
+            process.signal(signal.SIGKILL)
+            deadline = time.monotonic() + DEATH_WAIT_S
+            while not codes and self._fork_server.alive and time.monotonic() < deadline:
+                self._loop.turn(deadline - time.monotonic())
+            return describe_exit(codes[0]) if codes else "was lost"
+
+        return kill

@@ -110,7 +110,7 @@ def add_run_flags(parser: Parser) -> None:
 
 
 def run_settings(arguments: argparse.Namespace, command: Sequence[str], level: Level, **more: Any) -> Settings:
-    """From the flags of `add_run_flags`. `level` is the default. Raises UsageError."""
+    """Builds the settings from the flags of `add_run_flags`. `level` is the default. Raises UsageError."""
     if arguments.duration and arguments.level != "burn":
         raise UsageError("--duration is the length of a burn; give --level burn too")
     if arguments.no_policy and (arguments.policy, arguments.vendor) != (None, None):

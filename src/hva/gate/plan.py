@@ -57,12 +57,12 @@ class Plan:
 
     @property
     def categories(self) -> list[str]:
-        """That of each check that is to run."""
+        """Returns the category of each check that is to run."""
         return [step.spec.category for step in self.steps if step.slots]
 
 
 def slots_for(spec: CheckSpec, slots: Sequence[RankSlot]) -> list[RankSlot]:
-    """The slots that take part in a check; none if it needs another number of ranks."""
+    """Returns the slots that take part in a check; none if it needs another number of ranks."""
     own = [slot for slot in slots if not slot.extra_gpu]
     if spec.group == "pair":
         return own if len(own) == 2 else []
@@ -82,7 +82,7 @@ def groups_of(spec: CheckSpec, slots: Sequence[RankSlot]) -> list[Group]:
 
 
 def may_run(spec: CheckSpec, policy: Policy | None) -> bool:
-    """Whether any row could make it run. If not, even its needs are left alone: judging them calls the driver."""
+    """Tells whether any row could make it run. If not, its needs aren't judged either: that calls the driver."""
     return policy is None or any(row.check_class not in ("skip", "na") for row in policy.rows_for(spec.id))
 
 
@@ -95,7 +95,10 @@ def make_plan(
     *,
     pairing: bool = True,
 ) -> Plan:
-    """`unmet` holds the first unmet need of a check, by its id and slot. Without `pairing`, no two ranks are a pair."""
+    """Decides each check on each slot.
+
+    `unmet` holds the first unmet need of a check, by its id and slot. Without `pairing`, no two ranks are a pair.
+    """
     steps, unlisted, unpaired = [], [], []
     # Each version that is unknown, and whether its device or runtime is there.
     unknown: dict[str, bool] = {}

@@ -11,14 +11,14 @@ from hva.agent.processes import DEATH_WAIT_S
 
 @dataclass(frozen=True)
 class Budget:
-    """Each property is a moment on the monotonic clock, and each leaves time for the next if it is missed."""
+    """The hook's deadlines on the monotonic clock. Each leaves time for the next if it is missed."""
 
     started: float
     timeout_s: float
 
     @property
     def work_ends(self) -> float:
-        """Workers are killed. One that a hung driver keeps alive is given up before the run ends."""
+        """Returns when workers are killed. One that a hung driver keeps alive is given up before the run ends."""
         return self.run_ends - min(DEATH_WAIT_S + 1, self.timeout_s / 5)
 
     @property
@@ -27,7 +27,7 @@ class Budget:
 
     @property
     def answer_due(self) -> float:
-        """The hook answers, even if the run has not."""
+        """Returns when the hook answers, even if the run has not."""
         return self.started + 0.85 * self.timeout_s
 
     @property
@@ -36,7 +36,7 @@ class Budget:
 
 
 def budget_of(timeout_s: float) -> Budget:
-    """The caller's clock started with our process, unless that was a shell's for long before."""
+    """Starts the budget when our process started, as the caller's clock did, unless that was long before."""
     age_s = 0.0
     with suppress(OSError, ValueError, IndexError):
         ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])

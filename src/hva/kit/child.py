@@ -38,7 +38,7 @@ _LOOK_MS = 50
 
 
 def in_child(fault: Fault) -> Fault:
-    """The same fault, in each of the check's children instead of its own process."""
+    """Returns the same fault, injected into each of the check's children instead of its own process."""
     return replace(fault, in_child=True)
 
 
@@ -88,7 +88,7 @@ class _End:
             self._socket.sendall(body)
 
     def _read(self) -> _Message | None:
-        """None once the other end has gone."""
+        """Returns the next message, or None once the other end has gone."""
         with suppress(ConnectionError, struct.error, msgspec.DecodeError):
             length, self.descriptors, _, _ = socket.recv_fds(self._socket, _LENGTH.size, _MOST_DESCRIPTORS)
             for descriptor in self.descriptors if self._owner else ():
@@ -182,7 +182,7 @@ class Process(_End):
 
 
 def _as_error(result: Result, text: str) -> Exception:
-    """What ends the check as the child ended."""
+    """Returns the exception that ends the check as the child ended."""
     if result.outcome != "fail":
         return NotCovered(text) if result.outcome == "na" else Skip(text)
     if result.failed_by == "comparison":
@@ -209,9 +209,9 @@ class Child(Fixture):
         environment: Mapping[str, str] | None = None,
         **given: Any,
     ) -> Process:
-        """`function` is at the top level of its module, and asks for `Parent`. `given` are plain values for it.
+        """Starts `function`, which is at the top level of its module and may ask for `Parent`.
 
-        The child's GPU is the check's, unless `gpu` gives another's ordinal.
+        `given` are plain values.
         """
         if function.__qualname__ != function.__name__ or function.__name__ == "<lambda>":
             raise TypeError(f"a child runs a function at the top level of a module, not {function.__qualname__}")
@@ -229,7 +229,7 @@ class Child(Fixture):
 
 
 class Parent(_End, Fixture):
-    """In a child, the way to its check."""
+    """A child's way to its check."""
 
     # The socket that this process was started with.
     connection: socket.socket | None = None
@@ -252,7 +252,7 @@ class Parent(_End, Fixture):
 
 
 def serve(connection: int, crash_record: int) -> None:
-    """A child's life."""
+    """Runs the function that a check has started this child for, and reports how it ended."""
     CALL_HOOKS.crash_record = CrashRecord(crash_record)
     Parent.connection = socket.socket(fileno=connection)
     check = _End(None, Parent.connection)

@@ -26,7 +26,7 @@ class Peer(Fixture):
         self.is_initiator = self.rank == 1
 
     def reversed(self) -> "Peer":
-        """The same partner with the roles exchanged, for both ranks to do a thing again the other way."""
+        """Returns the same partner with the roles exchanged, for both ranks to do a thing again the other way."""
         other = copy.copy(self)
         other.rank, other.is_target, other.is_initiator = 1 - self.rank, self.is_initiator, self.is_target
         return other
@@ -35,7 +35,10 @@ class Peer(Fixture):
         self._link.send(self._other, msgpack.encode(value))
 
     def receive(self, kind: type[T]) -> T:
-        """The other rank's next value. Raises PartnerLost as soon as that rank has ended without sending one."""
+        """Returns the other rank's next value.
+
+        Raises PartnerLost as soon as that rank has ended without sending one.
+        """
         return msgpack.decode(self._link.receive(self._other), type=kind)
 
     @overload

@@ -63,7 +63,7 @@ class ChildSpawner(Protocol):
 
 @dataclass
 class Trial:
-    """What the fixtures of one run of a check share. A check may ask for it too."""
+    """One run of one check, and the state that its fixtures share. A check may ask for it too."""
 
     check_id: str
     settings: Settings
@@ -87,7 +87,7 @@ class Trial:
     _fixtures: dict[type, Any] = field(default_factory=dict)
 
     def fixture(self, kind: type[F]) -> F:
-        """This trial's one instance of a fixture."""
+        """Returns this trial's one instance of a fixture."""
         if kind not in self._fixtures:
             with spared():
                 self._fixtures[kind] = kind(self)
@@ -95,7 +95,7 @@ class Trial:
 
     @property
     def parts(self) -> set[str]:
-        """The kinds of device that its fixtures stand for."""
+        """Returns the kinds of device that its fixtures stand for."""
         return {fixture.part for fixture in self._fixtures.values() if fixture.part}
 
     def defer(self, release: Callable[[], object]) -> None:
@@ -128,19 +128,19 @@ class Trial:
             self.notes.append(text)
 
     def size(self, wanted: int) -> int:
-        """`wanted`, or `--max-bytes` if that is less."""
+        """Returns `wanted`, or `--max-bytes` if that is less."""
         return min(wanted, self.settings.max_bytes or wanted)
 
     def sizes(self, *wanted: int) -> list[int]:
-        """Each size under `--max-bytes`, without the repeats that this makes."""
+        """Returns each size under `--max-bytes`, without the repeats that this makes."""
         return list(dict.fromkeys(map(self.size, wanted)))
 
     def random(self, purpose: str) -> random.Random:
-        """A generator that `--seed` repeats."""
+        """Returns a generator that `--seed` repeats."""
         return random.Random(f"{self.settings.seed}/{self.check_id}/{purpose}")
 
     def heed_partner(self) -> None:
-        """For a long wait to call now and then, so that it ends as soon as the other rank has failed."""
+        """Raises PartnerLost if another rank of the group has failed. A long wait calls it now and then."""
         if self.link:
             self.link.poll()
 

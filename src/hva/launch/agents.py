@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hva.agent import processes
-from hva.agent.capture import Capture
 from hva.agent.loop import Loop
+from hva.agent.processes import Capture
 from hva.agent.supervisor import supervise
 from hva.model.errors import LaunchError
 from hva.model.settings import Launcher
@@ -41,7 +41,7 @@ class Agent:
         return True
 
     def last_words(self) -> str:
-        """Why it hung up. ssh closes its output a moment before it says so."""
+        """Returns what it printed as it hung up. ssh closes its output a moment before it says why."""
         if self.program:
             with suppress(subprocess.TimeoutExpired):
                 self.program.wait(1)
@@ -97,7 +97,7 @@ def start_program(loop: Loop, command: Sequence[str], environment: Mapping[str, 
 
 
 def worker_command(launcher: Launcher, limit_s: float | None) -> list[str]:
-    """What starts a supervisor on another host."""
+    """Returns the command that starts a supervisor on another host."""
     deadline = ["--deadline-sec", f"{limit_s + _DEADLINE_MARGIN_S:.10g}"] if limit_s else []
     if launcher.remote_binary:
         program = [launcher.remote_binary]

@@ -12,7 +12,7 @@ _postponed: list[int] = []
 
 @contextmanager
 def postponed() -> Iterator[None]:
-    """For start-up, which takes seconds on a shared file system: an interrupt waits until `interruptible` begins."""
+    """Holds an interrupt back until `interruptible` begins. Start-up takes seconds on a shared file system."""
     numbers = (signal.SIGINT, signal.SIGTERM)
     earlier = [signal.signal(number, lambda caught, _: _postponed.append(caught)) for number in numbers]
     try:

@@ -40,7 +40,7 @@ class Links:
         limit_s: float | None,
         outlive_hosts: bool,
     ) -> None:
-        """`on_loss` gets the host. `limit_s` is for the whole run."""
+        """Starts with no host. `on_loss` gets each host that is lost, and `limit_s` is for the whole run."""
         self.loop, self.settings, self.limit_s = loop, settings, limit_s
         self._on_message, self._on_loss = on_message, on_loss
         self._deadline = time.monotonic() + (limit_s or math.inf)
@@ -71,7 +71,7 @@ class Links:
             self._heart.start()
 
     def adopt(self, agent: Agent) -> None:
-        """It will not outlast `close`."""
+        """Makes `close` end this child too."""
         self._agents.append(agent)
 
     def send(self, host: str, message: ToSupervisor) -> None:
@@ -160,7 +160,7 @@ class Links:
                 self.lose(host, f"nothing came from it for {config.link_timeout_s:g} s: {cause}")
 
     def _beat(self) -> None:
-        """On a thread, so that the hosts don't give us up while we plan, or wait for a pager to read our output."""
+        """Sends heartbeats from a thread, so that the hosts don't give us up while we plan, or wait for a pager."""
         while not self._closing.wait(self.settings.config.link_timeout_s / BEATS_PER_TIMEOUT):
             for link in list(self._links.values()):
                 if link.remote:

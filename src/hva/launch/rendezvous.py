@@ -3,11 +3,12 @@
 import select
 import socket
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from hva.agent import handshake
+from hva.agent.handshake import read_secret
 from hva.agent.loop import Loop
 from hva.launch.here import is_this_machine
 from hva.launch.links import Links
@@ -23,12 +24,12 @@ class _Caller:
     connection: socket.socket
     since: float = field(default_factory=time.monotonic)
     received: bytes = b""
-    # Set once it has knocked.
+    # Set once it has sent its hello.
     challenge: bytes | None = None
 
 
 def listen_address(settings: Settings, addresses: Iterable[str]) -> str:
-    """Where to listen for hosts with these names or addresses. Empty for everywhere."""
+    """Returns where to listen for hosts with these names or addresses. Empty text means everywhere."""
     return settings.config.listen_address or ("127.0.0.1" if all(map(is_this_machine, addresses)) else "")
 
 
@@ -56,7 +57,7 @@ class Rendezvous:
             connection.close()
 
     def drop_the_slow(self) -> None:
-        """To be called now and then."""
+        """Closes the connections that have taken too long to authenticate. Call it now and then."""
         too_old = time.monotonic() - handshake.HANDSHAKE_S
         while (oldest := next(iter(self._callers.values()), None)) and oldest.since < too_old:
             self._forget(oldest).close()
@@ -85,7 +86,7 @@ class Rendezvous:
             self._read(caller)
 
     def _read(self, caller: _Caller) -> None:
-        size = handshake.ANSWER_SIZE if caller.challenge else handshake.KNOCK_SIZE
+        size = handshake.ANSWER_SIZE if caller.challenge else handshake.HELLO_SIZE
         try:
             data = caller.connection.recv(size - len(caller.received))
             caller.received += data
@@ -126,3 +127,20 @@ def _listen(address: tuple[str, int]) -> socket.socket:
         raise LaunchError(f"cannot listen on port {address[1]} of {address[0] or 'this machine'}: {error}") from None
     listener.setblocking(False)
     return listener
+
+
+def await_external(links: Links, hosts: Sequence[str]) -> None:
+    """Waits for supervisors that something else has started: mpirun, Kubernetes, or an operator."""
+    launcher, limit = links.settings.launcher, links.settings.config.connect_timeout_s
+    address = listen_address(links.settings, hosts), launcher.port
+    with Rendezvous(links.loop, address, read_secret(launcher.secret_file), hosts) as rendezvous:
+
+        def all_came() -> bool:
+            rendezvous.drop_the_slow()
+            return len(rendezvous.arrived) == len(hosts)
+
+        links.wait(all_came, limit)
+        others = f"; turned away: {', '.join(rendezvous.turned_away)}" if rendezvous.turned_away else ""
+        rendezvous.hand_over(
+            links, f"no `hva --worker` of that name joined within {limit:g} s (connect_timeout_s){others}"
+        )

@@ -45,7 +45,7 @@ class _Group:
 
 
 class Session:
-    """A context manager. Once it has closed, no process that it started is left."""
+    """The connections to all hosts, as a context manager. Once it has closed, no process that it started is left."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Session:
         outlive_hosts: bool = False,
         deadline: Deadline | None = None,
     ) -> None:
-        """With `outlive_hosts`, a host that is lost or can't be reached fails only its own jobs."""
+        """Starts nothing yet. With `outlive_hosts`, a host that is lost or can't be reached fails only its own jobs."""
         self.loop, self.settings, self._deadline = loop, settings, deadline
         if deadline:
             default_limit_s = max(deadline.run_ends - time.monotonic(), _TENTH_S)

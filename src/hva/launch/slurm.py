@@ -96,7 +96,7 @@ def gpu_flags(job: Mapping[str, str]) -> list[str]:
 
 
 class _Step:
-    """What srun has said of its tasks."""
+    """The state of a job step's tasks, as srun has reported it."""
 
     def __init__(self, agent: Agent, secret: bytes, hosts: Sequence[str]) -> None:
         self.agent, self._hosts = agent, set(hosts)
@@ -118,7 +118,7 @@ class _Step:
         return over
 
     def failures(self) -> dict[str, str]:
-        """The cause, by host. Tasks that ended along with a doomed step are not to blame."""
+        """Returns the cause of each host's failure. Tasks that only ended along with the step are not to blame."""
         return self.refused or {
             host: f"hva did not start there: {self._last_words.get(task, how)}"
             for host, (task, how) in self.ended.items()
@@ -145,7 +145,7 @@ def _require_overlap(limit_s: float) -> None:
 
 
 def _nodes(limit_s: float) -> list[list[str]]:
-    """The name, state and address of each. Empty where sinfo is withheld: srun then finds out for itself."""
+    """Returns each node's name, state and address. Without sinfo it returns none, and srun finds out for itself."""
     with suppress(LaunchError):
         table = _ask(["sinfo", "--noheader", "--all", "--Node", "--format=%N %T %o"], limit_s)
         return [fields for line in table.splitlines() if len(fields := line.split()) == 3]

@@ -33,7 +33,7 @@ def start_over_ssh(links: Links, hosts: Sequence[str]) -> None:
 
 
 def remote_command(launcher: Launcher, limit_s: float | None, environment: Mapping[str, str]) -> str:
-    """For the remote user's login shell. Paths and values are arguments of a fixed script, never part of it."""
+    """Builds the line for the remote login shell. Paths and values are a fixed script's arguments, never part of it."""
     program, *arguments = worker_command(launcher, limit_s)
     pairs = [
         f"{name}={value}"
@@ -45,10 +45,10 @@ def remote_command(launcher: Launcher, limit_s: float | None, environment: Mappi
 
 
 def _escaped(text: str) -> str:
-    """No quoting keeps csh from running what follows a newline."""
+    """Escapes newlines: no quoting keeps csh from running what follows one."""
     return text.replace("\\", "\\\\").replace("\n", "\\n")
 
 
 def _quoted(text: str) -> str:
-    """Like shlex.quote, for more shells: between single quotes csh still reads `!`, and fish a backslash."""
+    """Quotes for more shells than shlex does: between single quotes csh still reads `!`, and fish a backslash."""
     return "'" + re.sub(r"['!\\]", r"'\\\g<0>'", text) + "'"

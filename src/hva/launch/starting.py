@@ -11,7 +11,7 @@ from hva.model.errors import LaunchError
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 
-# For the report, the terminal, and strangers at an open port.
+# For the report, the terminal, and unauthenticated connections at an open port.
 _SPARE_DESCRIPTORS = 128
 # The steps of discovery that have `probe_timeout_s`.
 _DISCOVERY_STEPS = 5
@@ -39,9 +39,10 @@ def start_hosts(links: Links) -> None:
 
 
 def default_limit(settings: Settings, specs: Collection[CheckSpec]) -> float | None:
-    """For the whole run, if each check takes all its time each time that it is run.
+    """Returns the whole run's time limit, which lets each run of each check take all its time.
 
-    None if no host is remote: a forked supervisor holds each job to its own limit, and is given up if it freezes.
+    Returns None if no host is remote: a forked supervisor holds each job to its own limit, and is given up if it
+    freezes.
     """
     if all(_is_forked(host, settings) for host in settings.hosts_with_ranks):
         return None
@@ -78,6 +79,6 @@ def _start_remote(links: Links, hosts: list[str]) -> None:
 
             start_under_srun(links, hosts)
         case "external":
-            from hva.launch.external import await_external
+            from hva.launch.rendezvous import await_external
 
             await_external(links, hosts)

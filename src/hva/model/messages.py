@@ -121,7 +121,7 @@ class Setup(Struct, tag=True):
 
 
 class HostFactsUpdate(Struct, tag=True):
-    """What is known of the host, for all its workers from now on."""
+    """The host's facts, for all its workers from now on."""
 
     facts: HostFacts
 

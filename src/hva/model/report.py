@@ -88,7 +88,7 @@ class PolicyInForce(Struct, frozen=True):
 
 
 class Gap(Struct, frozen=True):
-    """What a run left out that has no entry in `tests[]`."""
+    """Something that a run left out, and that has no entry in `tests[]`."""
 
     kind: Literal["hosts", "pairs", "level", "site", "rows", "burn", "bounds", "fabric"]
     # Hosts, checks, a policy's rows or settings.
@@ -98,7 +98,7 @@ class Gap(Struct, frozen=True):
 
 
 class Exercised(Struct, frozen=True):
-    """How many devices the checks put to work. A pair counts if data was sent from one to the other."""
+    """The numbers of devices that the checks put to work. A pair counts if data was sent between its ends."""
 
     gpus: int = 0
     ports: int = 0
@@ -151,7 +151,7 @@ class Report(Struct, frozen=True, kw_only=True):
 
     @property
     def failure(self) -> str | None:
-        """Why the gate failed; None if it passed. A report of ROCm's suite gives no verdict, so it is worked out."""
+        """Returns why the gate failed, or None. A report of ROCm's suite gives no verdict, so it is worked out."""
         if self.verdict:
             return None if self.verdict == "PASS" else self.verdict_reason or "no reason is given"
         if failed := sum(entry.gate_fail for entry in self.tests):

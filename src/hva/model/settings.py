@@ -79,7 +79,7 @@ class SiteFile(Struct, frozen=True):
 
 
 class Launcher(Struct, frozen=True, kw_only=True):
-    """How other hosts are reached. Empty text stands for the default."""
+    """The way in which other hosts are reached. Empty text stands for the default."""
 
     kind: LauncherKind = "ssh"
     ssh_user: str = ""

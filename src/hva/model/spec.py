@@ -81,5 +81,5 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
         return "single" if self.group in ("rank", "host") else "two_node"
 
     def category_on(self, api: str) -> str:
-        """The category as reports show it: `gpu/memmgr` is `cuda/memmgr` on CUDA."""
+        """Returns the category as reports show it: `gpu/memmgr` is `cuda/memmgr` on CUDA."""
         return api + self.category.removeprefix("gpu") if self.category.startswith("gpu/") else self.category

@@ -63,7 +63,7 @@ class CounterMonitor:
         return gaps + [each for log in logs.values() for each in log.findings]
 
     def _gaps(self, what: str, before: Mapping[str, Result], after: Mapping[str, Result]) -> list[Finding]:
-        """A host that was lost has a finding already."""
+        """Returns a finding for each reading that failed. A host that was lost has one already."""
         readings: tuple[tuple[str, Severity, Mapping[str, Result]], ...]
         readings = (("before", "warning", before), ("after", "error", after))
         return [
@@ -75,7 +75,7 @@ class CounterMonitor:
         ]
 
     def _read(self) -> tuple[Counters, dict[str, Result]]:
-        """The counters, and by host why there are none."""
+        """Returns the counters, and by host why there are none."""
         answers, unread = self._ask(self._asked, Counters)
         return {part: counters for answer in answers.values() for part, counters in answer.items()}, unread
 

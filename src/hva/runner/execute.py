@@ -26,7 +26,7 @@ _SENDS = "ibv_post_send"
 
 @dataclass(frozen=True)
 class Conclusion:
-    """What a schedule has learnt beyond its entries."""
+    """The findings and figures of a schedule, beyond its entries."""
 
     remarks: Remarks = field(default_factory=Remarks)
     sweep: Fleet | None = None
@@ -45,7 +45,7 @@ class Schedule(Protocol):
 
 
 class Executor:
-    """What a schedule works with."""
+    """The session, the planned run and the diagnosis, which a schedule runs its steps with."""
 
     def __init__(self, session: Session, state: RunState, diagnosis: Diagnosis, console: Console) -> None:
         self.session, self.diagnosis, self._console = session, diagnosis, console

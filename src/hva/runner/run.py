@@ -43,7 +43,7 @@ Specs = Sequence[CheckSpec]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """What a command changes in the path. The defaults are a plain run's."""
+    """The choices in which commands differ. The defaults are a plain run's."""
 
     # Picks the checks from the catalogue, in the order they run. Raises UsageError.
     select: Callable[[Specs, Settings], list[CheckSpec]] = select

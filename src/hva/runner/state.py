@@ -21,7 +21,7 @@ from hva.placement.environment import affinity_of, environment_of
 
 @dataclass(frozen=True)
 class Remarks:
-    """What a stage has for the report, apart from the checks' entries."""
+    """A stage's part of the report, apart from the checks' entries."""
 
     findings: Sequence[Finding] = ()
     notes: Sequence[str] = ()

@@ -83,16 +83,16 @@ def test_garbage_and_an_oversized_message_are_dropped_and_told_nothing(rig, data
 
 
 def test_a_silent_caller_is_dropped_at_its_deadline(rig, monkeypatch):
-    caller = rig.call(b"half a knock")
+    caller = rig.call(b"half a hello")
     monkeypatch.setattr(handshake, "HANDSHAKE_S", 0)
     rig.rendezvous.drop_the_slow()
     assert rig.told(caller) == b""
 
 
-def test_silent_callers_make_way_and_never_push_out_a_host_that_has_knocked(rig):
-    knock = handshake._signed(KEY, b"knock", bytes(32))
-    slow_host = rig.call(knock)
-    challenge = rig.serve_during(slow_host.recv, handshake.KNOCK_SIZE)
+def test_silent_callers_make_way_and_never_push_out_a_host_that_has_helloed(rig):
+    hello = handshake._signed(KEY, b"knock", bytes(32))
+    slow_host = rig.call(hello)
+    challenge = rig.serve_during(slow_host.recv, handshake.HELLO_SIZE)
     crowd = [rig.call() for _ in range(3 * MOST_UNAUTHENTICATED)]
     assert rig.told(crowd[0]) == b""
     rig.dial("a")
@@ -104,21 +104,21 @@ def test_a_handshake_holds_no_secret_and_is_of_no_use_a_second_time(rig):
     with socket.create_server(("127.0.0.1", 0)) as server:
         dialling = rig.pool.submit(handshake.dial, server.getsockname(), KEY, "a", PATIENCE_S)
         with server.accept()[0] as host:
-            knock = host.recv(handshake.KNOCK_SIZE)
-            host.sendall(challenge := handshake.challenge_for(KEY, knock))
+            hello = host.recv(handshake.HELLO_SIZE)
+            host.sendall(challenge := handshake.challenge_for(KEY, hello))
             answer = host.recv(handshake.ANSWER_SIZE)
     dialling.result().close()
     assert handshake.name_in(KEY, challenge, answer) == "a"
-    assert KEY not in knock + challenge + answer
-    rig.told(rig.call(knock + answer))
+    assert KEY not in hello + challenge + answer
+    rig.told(rig.call(hello + answer))
     assert not rig.rendezvous.arrived
 
 
 def test_a_supervisor_does_not_serve_a_launcher_that_lacks_the_secret(rig):
     def echo(server):
-        for _ in range(handshake._MOST_REBUFFS):
+        for _ in range(handshake._MOST_RETRIES):
             with server.accept()[0] as host:
-                host.sendall(host.recv(handshake.KNOCK_SIZE))
+                host.sendall(host.recv(handshake.HELLO_SIZE))
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         rig.pool.submit(echo, server)
