@@ -16,9 +16,9 @@ def test_the_systems_runtime_stands_in_where_the_bundled_one_fails_or_crashes(hv
         import os
         from hva import Gpu, check
         from hva.drivers.errors import DriverError
-        from hva.kit.gpu import stand_in
+        from hva.kit.gpu import exercise
 
-        use = stand_in.expect_kernels_to_use
+        use = exercise.expect_kernels_to_use
 
         def only_on_the_systems(gpu, buffer):
             platform = gpu.runtime.cpu_platform
@@ -26,7 +26,7 @@ def test_the_systems_runtime_stands_in_where_the_bundled_one_fails_or_crashes(hv
                 raise os.abort() if platform.index else DriverError("clBuildProgram", -11, "unknown target CPU")
             use(gpu, buffer)
 
-        stand_in.expect_kernels_to_use = only_on_the_systems
+        exercise.expect_kernels_to_use = only_on_the_systems
 
         @check(category="site/x", fresh_process=True)
         def on_the_systems(gpu: Gpu):
