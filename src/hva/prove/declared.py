@@ -75,11 +75,10 @@ def _inject_each(
 def _judge_by_failure(fault: FaultSpec, groups: Sequence[Sequence[Result]]) -> InjectionResult:
     """Requires each group that took part to catch the fault. A group catches it if any of its ranks does."""
     results = [result for group in groups for result in group]
-    failures = [result for result in results if result.outcome == "fail"]
-    catches = [result for result in failures if _catches(fault, result)]
+    catches = [result for result in results if _catches(fault, result)]
+    missed = [result for group in groups if not any(_catches(fault, each) for each in group) for result in group]
     fired = any(result.faults_fired or result.call.endswith(STALLED) for result in results)
-    active = [group for group in groups if any(result.outcome != "none" for result in group)]
-    if fired and catches and all(any(result in catches for result in group) for group in active):
+    if fired and catches and all(result.outcome == "none" for result in missed):
         return InjectionResult(fault.label, "caught", catches[0].reason)
     # A worker that was killed, or crashed, can't say whether the fault fired.
     if not fired and not any(result.synth for result in results):
@@ -87,16 +86,18 @@ def _judge_by_failure(fault: FaultSpec, groups: Sequence[Sequence[Result]]) -> I
         if early := [result for result in results if result.outcome not in ("pass", "none")]:
             why = f"the check ended first: {first_cause(early).reason}"
         return InjectionResult(fault.label, "never fired", why)
-    if others := [result for result in failures if result not in catches]:
+    if others := [result for result in missed if result.outcome == "fail"]:
         why = f"it failed, but not by a {fault.caught_by}: {first_cause(others).reason}"
         return InjectionResult(fault.label, "survived", why)
     return InjectionResult(fault.label, "survived", "the check did not fail")
 
 
-def _catches(fault: FaultSpec, failure: Result) -> bool:
+def _catches(fault: FaultSpec, result: Result) -> bool:
+    if result.outcome != "fail":
+        return False
     if fault.caught_by == "timeout":
-        return failure.synth == "timeout"
-    return failure.failed_by in ("comparison", fault.caught_by)
+        return result.synth == "timeout"
+    return result.failed_by in ("comparison", fault.caught_by)
 
 
 def _judge_by_finding(
