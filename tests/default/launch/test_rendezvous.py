@@ -89,7 +89,7 @@ def test_a_silent_caller_is_dropped_at_its_deadline(rig, monkeypatch):
     assert rig.told(caller) == b""
 
 
-def test_silent_callers_make_way_and_never_push_out_a_host_that_has_helloed(rig):
+def test_silent_callers_make_way_and_never_push_out_a_host_that_has_sent_its_hello(rig):
     hello = handshake._signed(KEY, b"knock", bytes(32))
     slow_host = rig.call(hello)
     challenge = rig.serve_during(slow_host.recv, handshake.HELLO_SIZE)
