@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.timing import figure
-from hva.fleet.evidence import Port
-from hva.fleet.findings import path_charges
-from hva.fleet.sweep import Side, Sweep
+from hva.fleet.findings import path_attributions
+from hva.fleet.matrix import Port
+from hva.fleet.planner import PairSchedule, Side
 
 NICS, LEAF, BAD_SHARE, SEEDS = 8, 32, 0.02, 3
 WORKS, LOST = Side("works", ()), Side("lost")
@@ -26,7 +26,7 @@ def _sweep(hosts: int, grouped: bool, seed: int) -> tuple[int, float, int]:
     """Half of the bad ports are those of whole hosts. The others fail in one direction, or in both."""
     rng = random.Random(seed)
     ports = [
-        Port(f"node{host}", f"mlx5_{nic}", f"mlx5_{nic}", f"leaf{host // LEAF}" * grouped, f"GPU {nic}")
+        Port(f"node{host}", f"mlx5_{nic}", f"mlx5_{nic}", f"leaf{host // LEAF}" * grouped, str(nic))
         for host in range(hosts)
         for nic in range(NICS)
     ]
@@ -36,10 +36,10 @@ def _sweep(hosts: int, grouped: bool, seed: int) -> tuple[int, float, int]:
     mute, deaf = dead.union(others[::3], others[1::3]), dead.union(others[::3], others[2::3])
 
     started = time.process_time()
-    sweep = Sweep(ports, seed=seed)
+    sweep = PairSchedule(ports, seed=seed)
     for pairs in sweep.rounds():
         for one, other in pairs:
             forth, back = one in mute or other in deaf, other in mute or one in deaf
             sweep.record((one, other), (LOST if forth else WORKS, LOST if back else WORKS))
-    blamed = {port for charge in path_charges(sweep.evidence, {}) for port in charge.ports}
+    blamed = {port for each in path_attributions(sweep.matrix, {}) for port in each.ports}
     return sweep.round_count, time.process_time() - started, len(blamed ^ (mute | deaf))

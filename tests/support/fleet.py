@@ -3,8 +3,8 @@
 import json
 import os
 
-from hva.fleet.evidence import Port
-from hva.fleet.sweep import Side, Sweep
+from hva.fleet.matrix import Port
+from hva.fleet.planner import PairSchedule, Side
 from support.cli import ROOT
 
 # `hva fleet` on the hosts of made_up_fleet.py, each with two GPUs and two NICs.
@@ -23,25 +23,24 @@ def errors_of(run):
 def ports_of(hosts, rails=1, leaf=0):
     """`leaf` hosts are behind each switch; with 0 the switches are unknown."""
     return [
-        Port(f"n{host}", f"nic{rail}", f"nic{rail}", f"leaf{host // leaf}" if leaf else "", f"GPU {rail}")
+        Port(f"n{host}", f"nic{rail}", f"nic{rail}", f"leaf{host // leaf}" if leaf else "", str(rail))
         for host in range(hosts)
         for rail in range(rails)
     ]
 
 
-def swept(ports, side, *, cross_rail=False, **options):
-    """`side(port, partner)` is what a port does in a meeting: a Side, or only its flow."""
-    sweep, met = Sweep(ports, **options), set()
+def swept(ports, side, *, cross_rail=False, after_round=lambda schedule, pairs: None, **options):
+    """`side(port, partner)` is what a port does in a pair test: a Side, or only its flow."""
+    schedule = PairSchedule(ports, **options)
 
-    def hold(rounds):
+    def run(rounds):
         for pairs in rounds:
             assert len({port for pair in pairs for port in pair}) == 2 * len(pairs)
             for pair in pairs:
-                assert frozenset(pair) not in met or pair[0].rail != pair[1].rail
-                met.add(frozenset(pair))
                 sides = side(*pair), side(*pair[::-1])
-                sweep.record(pair, tuple(each if isinstance(each, Side) else Side(each, ()) for each in sides))
+                schedule.record(pair, tuple(each if isinstance(each, Side) else Side(each, ()) for each in sides))
+            after_round(schedule, pairs)
 
-    hold(sweep.rounds())
-    hold(sweep.cross_rail_rounds([{port.rail for port in ports}]) if cross_rail else ())
-    return sweep
+    run(schedule.rounds())
+    run(schedule.cross_rail_rounds([{port.rail for port in ports}]) if cross_rail else ())
+    return schedule

@@ -26,7 +26,7 @@ class Experiment(NamedTuple):
 EXPERIMENTS = {
     "NIC state": Experiment("runs the host checks that concern NICs"),
     "GPU state": Experiment("runs the host checks that concern GPUs"),
-    "port": Experiment("asks for the port's state and GID again", "a port that is down"),
+    "port": Experiment("asks again for the port's state, its GID, and how often its link fell", "a port that is down"),
     "loopback": Experiment("writes from the NIC to itself, in host memory", "a NIC that moves no data"),
     "transfer": Experiment(
         "writes 256 B, and then twice as much up to 16 KiB, to the other rank; the target says what arrived",

@@ -1,5 +1,6 @@
 """Judges how many packets a port had to send again, from its counters around spells of writing."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -28,6 +29,10 @@ _TRAFFIC = (
 )
 # Each is a share of the packets that the writes consist of.
 _TOO_MANY = 0.01
+# So many standard deviations below it, a count still stands for that share.
+_DEVIATIONS = 3
+# With fewer packets, a path that loses one in a hundred may by chance lose none.
+FEWEST_PACKETS = 1024
 # Management packets come and go on an idle port too.
 _IDLE = 0.01
 _NONE_LOST = 0.0001
@@ -47,26 +52,28 @@ class Spell(NamedTuple):
 
 def judge_spells(spells: Sequence[Spell]) -> Observation:
     """Finds loss only if every spell shows it."""
-    if not all(_sent_again(*spell.sender[:2]) for spell in spells) or all(map(_only_reordered, spells)):
+    if not all(sent_again(*spell.sender[:2]) for spell in spells) or all(map(_only_reordered, spells)):
         return Observation("works")
-    if any(_sent_again(*spell.sender[1:]) > _LATE * _sent_again(*spell.sender[:2]) for spell in spells):
+    if any(sent_again(*spell.sender[1:]) > _LATE * sent_again(*spell.sender[:2]) for spell in spells):
         return Observation("untried")
-    shares = [_sent_again(*spell.sender[:2]) / spell.packets for spell in spells]
+    shares = [sent_again(*spell.sender[:2]) / spell.packets for spell in spells]
     risen = in_words(rises(spells[0].sender[0], spells[-1].sender[-1], RETRANSMISSIONS))
     detail = f"{' and '.join(f'{share:.2%}' for share in shares)} of the packets in {len(spells)} runs; {risen}"
     if any(map(_is_shared, spells)):
         return Observation("retransmits", f"{detail}; other traffic uses these ports too")
-    return Observation("loses many" if min(shares) >= _TOO_MANY else "retransmits", detail)
+    return Observation("loses many" if _are_too_many(spells) else "retransmits", detail)
 
 
-def share_sent_again(before: Mapping[str, int], after: Mapping[str, int]) -> float:
-    """Estimates it for all of a port's traffic. Where the port doesn't count its packets, any rise counts in full."""
-    again = _sent_again(before, after)
-    return again / max((_traffic(before, after) or (0,))[0], again, 1)
+def _are_too_many(spells: Sequence[Spell]) -> bool:
+    """Returns whether the counts fit a path that loses `_TOO_MANY`. By chance, half of such paths' counts are lower."""
+    counts = [sent_again(*spell.sender[:2]) for spell in spells]
+    expected = _TOO_MANY * sum(spell.packets for spell in spells)
+    in_each = all(count >= _TOO_MANY / 4 * spell.packets for count, spell in zip(counts, spells, strict=True))
+    return in_each and sum(counts) >= max(expected - _DEVIATIONS * math.sqrt(expected), expected / 2)
 
 
-def _sent_again(before: Mapping[str, int], after: Mapping[str, int]) -> int:
-    """Returns the least number: most NICs count the occasions, and send several packets on each."""
+def sent_again(before: Mapping[str, int], after: Mapping[str, int]) -> int:
+    """Returns how many packets a port sent again, at least: most NICs count the occasions, and not the packets."""
     return max(sum(rises(before, after, row).values()) for row in _ROWS)
 
 
@@ -79,7 +86,7 @@ def _traffic(before: Mapping[str, int], after: Mapping[str, int]) -> tuple[int, 
 
 
 def _only_reordered(spell: Spell) -> bool:
-    """Whether all that either end sent arrived, copies included. A packet that is merely late is sent again too."""
+    """Returns whether all that either end sent arrived, copies included. A late packet is sent again too."""
     sender, target = _traffic(*spell.sender[:2]), _traffic(*spell.target[:2])
     if not sender or not target or sender[0] <= spell.packets:
         return False

@@ -63,6 +63,7 @@ RULES = (
     # The NIC alone.
     Rule("port-down", "nic", when.ANY, {"port": ("down",)}, kills="nic"),
     Rule("gid-index-drift", "nic", when.UNDELIVERED, {"port": ("lost its GID",)}),
+    Rule("link-flap", "nic", when.UNDELIVERED, {"port": ("flapped",)}),
     *_by_state("nic", when.EVERY_PORT, "device-node-missing", "device-permission", "provider-abi-mismatch", "provider-missing"),
     Rule("nic-broken", "nic", when.ANY, {"loopback": ("hangs",)}, "even a write to itself hangs: {detail}", kills="nic"),
     Rule("nic-broken", "nic", when.ANY, {"loopback": ("fails", "corrupts")}, "even a write to itself fails: {detail}"),
@@ -83,6 +84,7 @@ RULES = (
     Rule("path-corrupts-data", "path", when.WRONG, {"transfer": ("corrupts",)}, "each NIC reaches itself, and a write from {here} to {there} succeeds with wrong data: {detail}"),
     Rule("packet-loss", "path", when.UNDELIVERED, {"transfer": ("erratic",)}, "writes from {here} to {there} fail at times: {detail}"),
     Rule("mtu-mismatch", "path", when.TOO_LONG, {"MTU": ("differs",), "transfer": _WORKS}, "the MTUs differ: {detail}; a new connection at the smaller one works", evidence="hypothesis"),
+    Rule("packet-loss", "path", when.UNDELIVERED, {"retransmission": ("loses many",)}, "writes from {here} to {there} succeed only by sending packets again: {detail}"),
 
     # Between the NIC and the GPU.
     Rule("gpudirect-route-broken", "gpudirect", when.ANY, {"GPU memory": ("works by one route",)}),

@@ -1,24 +1,27 @@
-"""Places a fleet's ranks, and makes ports of their NICs."""
+"""Places a fleet's ranks, matches the hosts' ports into rails, and finds the devices that a host lacks."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from hva.diagnose.table import finding
-from hva.fleet.evidence import Port
-from hva.fleet.rails import lacking_gpus, lacking_ports, match_rails
+from hva.fleet.matrix import Port
 from hva.gate.plan import Step
 from hva.model.environment import Environment
 from hva.model.errors import UsageError
 from hva.model.facts import HostFacts, Placement, RankSlot
 from hva.model.hosts import fold_hosts
+from hva.model.parts import Part
 from hva.model.result import Finding
-from hva.model.settings import Settings
-from hva.placement.fabric import NicPort
+from hva.model.settings import Config, Settings
+from hva.model.topology import Topology
+from hva.placement.fabric import NicPort, all_rails, auxiliary_ports, fabric_rails, selection
 from hva.placement.ports import port_findings
 from hva.placement.rails import fabric_of
 from hva.placement.ranks import place, place_on_each_port, placement_findings
+from hva.placement.scope import devices_of
 from hva.runner.policy import platform_keys
 from hva.runner.state import Layout, Remarks
 
@@ -53,15 +56,20 @@ def place_fleet(hosts: Mapping[str, HostFacts], settings: Settings) -> tuple[Lay
         rank += len(own)
     if not slots:
         raise next(iter(refusals.values()))
-    findings += [finding("host-unlike-the-flags", hosts[host].name, str(error)) for host, error in refusals.items()]
+    findings += [
+        finding("host-unlike-the-flags", Part("host", hosts[host].name), str(error)) for host, error in refusals.items()
+    ]
     needed = math.inf if settings.rank_per_nic else settings.ranks_per_host
     if settings.rank_per_nic:
         per_host = 1 + max(slot.worker_index for slot in slots if not slot.extra_gpu)
         settings = replace(settings, ranks=rank, ranks_per_host=per_host)
     layout = Layout(settings, {host: facts for host, facts in hosts.items() if host not in refusals}, slots)
-    lacking = [*lacking_ports(layout.facts, settings.config, _used_ports(layout)), *lacking_gpus(layout.facts, needed)]
-    said = {(each.part, each.cause) for each in lacking}
-    findings = [each for each in findings if each.severity == "error" or (each.part, each.cause) not in said]
+    lacking = [
+        *_lacking_ports(layout.facts, settings.config, _used_ports(layout)),
+        *_lacking_gpus(layout.facts, needed),
+    ]
+    said = {(each.parts, each.cause) for each in lacking}
+    findings = [each for each in findings if each.severity == "error" or (each.parts, each.cause) not in said]
     untested = {"it lacks a device that the flags name": fold_hosts(refusals)} if refusals else {}
     return layout, Remarks(findings + lacking, untested=untested)
 
@@ -87,7 +95,7 @@ def _other_gpus(facts: HostFacts, settings: Settings, own: Sequence[Placement]) 
 
 
 def once_a_device(step: Step) -> Step:
-    """Ranks may share a GPU. Two copies of a check on it would disturb each other, and prove no more than one."""
+    """Keeps one slot for each device. Two copies of a check on it would disturb each other, and prove no more."""
     if not step.spec.parts or step.spec.group not in ("rank", "scheduled"):
         return step
     first: dict[object, RankSlot] = {}
@@ -103,22 +111,87 @@ def rail_at(facts: HostFacts, slot: RankSlot) -> NicPort | None:
     return NicPort(nic, port) if nic and port else None
 
 
-def gpu_at(facts: HostFacts, slot: RankSlot) -> str:
-    return facts.runtime.label(slot.placement.gpu)
+def gpu_at(facts: HostFacts, slot: RankSlot) -> Part:
+    ordinal = slot.placement.gpu
+    return Part("gpu", facts.name, facts.runtime.devices[ordinal].bdf or str(ordinal))
 
 
 def ports_of(
     layout: Layout, slots: Sequence[RankSlot], with_gpus: Collection[RankSlot], groups: Mapping[str, str]
 ) -> dict[Port, RankSlot]:
-    """Where there is no other host, all ports of a link layer are one rail."""
+    """Returns the ports to sweep, each with its slot. On a lone host, all ports of a link layer are one rail."""
     rails, alone = match_rails(layout.facts, layout.config), len({slot.host for slot in slots}) == 1
     ports: dict[tuple[str, str], tuple[Port, RankSlot]] = {}
     for slot in slots:
         facts = layout.facts[slot.host]
         if own := rail_at(facts, slot):
             rail = own.port.link_layer or "unknown" if alone else rails[slot.host].get(str(own), str(own))
-            gpu = gpu_at(facts, slot) if slot in with_gpus else ""
+            gpu = gpu_at(facts, slot).device if slot in with_gpus else ""
             ports.setdefault(
                 (slot.host, str(own)), (Port(facts.name, str(own), rail, groups.get(slot.host, ""), gpu), slot)
             )
     return dict(ports.values())
+
+
+def match_rails(facts: Mapping[str, HostFacts], config: Config) -> dict[str, dict[str, str]]:
+    """Returns by host the rail of each port. A rail has the name that its port has on most hosts."""
+    ports = {host: _lasting_ports(each.topology, config) for host, each in facts.items()}
+    layouts = Counter(tuple((str(port), _place(port)) for port in own) for own in ports.values() if own)
+    usual = max(layouts, key=lambda layout: (layouts[layout], len(layout)), default=())
+    return {host: dict(zip(map(str, own), _rails_of(own, dict(usual)), strict=True)) for host, own in ports.items()}
+
+
+def _lasting_ports(topology: Topology, config: Config) -> list[NicPort]:
+    """Leaves out virtual functions and their like, which come and go with a host's pods."""
+    auxiliary = auxiliary_ports(topology, selection(topology, config))
+    return [rail for rail in all_rails(topology) if str(rail) not in auxiliary]
+
+
+def _rails_of(ports: Sequence[NicPort], usual: Mapping[str, object]) -> list[str]:
+    """Matches by PCI address first, because the kernel renumbers the NICs behind one that has left the bus."""
+    by_place, names = {place: name for name, place in usual.items()}, list(map(str, ports))
+    if len(by_place) == len(usual) and all(port.nic.bdf and _place(port) in by_place for port in ports):
+        return [by_place[_place(port)] for port in ports]
+    return list(usual) if len(names) == len(usual) and set(names) != set(usual) else names
+
+
+def _place(port: NicPort) -> object:
+    return port.nic.bdf, port.port.number
+
+
+def _lacking_ports(
+    facts: Mapping[str, HostFacts], config: Config, used: Collection[tuple[str, str]]
+) -> Iterator[Finding]:
+    """Finds the ports that are absent or down although most hosts have them up, which no host can know alone.
+
+    `used` holds the host and the name of each port that has a rank. Only their rails count.
+    """
+    rails = match_rails(facts, config)
+    swept = {rails[host].get(port, port) for host, port in used}
+    up = {
+        host: {rails[host][str(port)] for port in fabric_rails(each.topology, config) if port.port.active}
+        for host, each in facts.items()
+    }
+    for rail, count in Counter(rail for own in up.values() for rail in sorted(own & swept)).items():
+        most = f"{count} of {len(facts)} hosts have it ACTIVE"
+        for host in (host for host in facts if rail not in up[host]) if 2 * count > len(facts) else ():
+            port = next((each for each in all_rails(facts[host].topology) if rails[host].get(str(each)) == rail), None)
+            if port is None:
+                remedy = f"look for it in lspci and dmesg; if it is absent on purpose, pass --ignore-nics {rail}"
+                summary = f"the host has no port on the rail of {rail}, and {most}"
+                yield finding("nic-missing", Part("host", facts[host].name), summary, remedy=remedy)
+            elif not port.port.active:
+                yield finding(
+                    "port-down", Part("nic", facts[host].name, str(port)), f"{port} is {port.port.state}, and {most}"
+                )
+
+
+def _lacking_gpus(facts: Mapping[str, HostFacts], needed: float) -> Iterator[Finding]:
+    """Finds the hosts with fewer GPUs than most, and than `needed`. A GPU that has left the bus leaves no trace."""
+    counts = {host: len({device.gpu.bdf for device in devices_of(each) if device.gpu}) for host, each in facts.items()}
+    [(usual, alike)] = Counter(counts.values()).most_common(1)
+    for host, count in counts.items():
+        if count < min(usual, needed) and 2 * alike > len(facts):
+            summary = f"the host has {count} GPU(s), and {alike} of {len(facts)} hosts have {usual}"
+            remedy = "look for the rest in lspci and dmesg; sweep hosts of different shapes apart"
+            yield finding("fewer-than-expected", Part("host", facts[host].name), summary, remedy=remedy)

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hva.fleet.conclusion import SweepResult
-from hva.fleet.meetings import Meetings
+from hva.fleet.pair_tests import PairTests
 from hva.fleet.place import once_a_device, place_fleet, ports_of, rail_at, usual_platform
-from hva.fleet.report import shortened, with_fleet, with_parts
+from hva.fleet.planner import MOST_ROUNDS, PairSchedule
+from hva.fleet.report import SweepResult, shortened, with_fleet, with_parts
 from hva.fleet.site_pairs import run_site_pairs
-from hva.fleet.sweep import MOST_ROUNDS, Sweep
 from hva.gate.plan import Step
 from hva.gate.policy import Policy
 from hva.gate.selection import select
@@ -128,9 +127,9 @@ class FleetSchedule:
         in_sweep = steps[HOST_MEMORY_CHECK].slots if HOST_MEMORY_CHECK in steps else []
         slots = ports_of(layout, in_sweep, with_gpus, flags.groups)
         share = settings.config.sibling_share
-        sweep = Sweep(list(slots), seed=settings.seed, all_pairs=flags.all_pairs, sibling_share=share)
+        sweep = PairSchedule(list(slots), seed=settings.seed, all_pairs=flags.all_pairs, sibling_share=share)
         specs = {name: replace(step.spec, group="pair") for name, step in steps.items()}
-        meetings = Meetings(executor.session, layout, specs, slots, sweep, executor.tally)
+        tests = PairTests(executor, specs, slots, sweep)
         families: dict[str | None, set[str]] = {}
         for port, slot in slots.items() if flags.cross_rail else ():
             rail = rail_at(layout.facts[slot.host], slot)
@@ -138,8 +137,10 @@ class FleetSchedule:
         try:
             for pairs in chain(sweep.rounds(), sweep.cross_rail_rounds(list(families.values()))):
                 executor.announce(f"round {sweep.round_count} of the sweep")
-                meetings.hold(pairs)
+                tests.run_round(pairs)
             self._finished = True
         finally:
-            self._result = SweepResult(layout, sweep, meetings, slots)
+            self._result = SweepResult(layout, tests)
+        executor.announce("the diagnosis of the sweep")
+        tests.diagnose(self._result.attributions)
         return self._result

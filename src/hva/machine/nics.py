@@ -170,7 +170,15 @@ def _port(root: Root, nic: str, number: int) -> Port:
         mtu=root.number(f"{INTERFACES}/{netdev}/mtu") if netdev and link_layer == "Ethernet" else None,
         gids=gids,
         pkeys=_pkeys(root, folder) if link_layer == "InfiniBand" else (),
+        link_downs=link_downs(root, nic, number, netdev if link_layer == "Ethernet" else None),
     )
+
+
+def link_downs(root: Root, nic_folder: str, number: int, roce_netdev: str | None) -> int | None:
+    """Returns how often a port's link has gone down. A RoCE port counts that in its network interface."""
+    if roce_netdev:
+        return root.number(f"{INTERFACES}/{roce_netdev}/carrier_down_count")
+    return root.number(f"{nic_folder}/ports/{number}/counters/link_downed")
 
 
 def _pkeys(root: Root, port: str) -> tuple[int, ...]:

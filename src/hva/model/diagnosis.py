@@ -21,6 +21,7 @@ Seen = Literal[
     "loses all",
     "loses large",
     "down",
+    "flapped",
     "lost its GID",
     "differs",
     "works by one route",

@@ -5,8 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 # What became of the data that one port sent to another. `untried`: the other direction failed first.
-# `broken`: the check ended without saying, as when it can't connect.
-Flow = Literal["works", "untried", "lost", "large-lost", "corrupt", "broken", "slow"]
+# `broken`: the check ended without saying, as when it can't connect. `lossy`: some packets were lost.
+Flow = Literal["works", "untried", "lost", "large-lost", "corrupt", "broken", "lossy", "slow"]
 Direction = Literal["send", "receive"]
 DIRECTIONS: tuple[Direction, ...] = ("send", "receive")
 
@@ -15,7 +15,7 @@ GPU_MEMORY_CHECK = "pair_carries_gpu_memory_both_ways"
 PAIR_CHECKS = (HOST_MEMORY_CHECK, GPU_MEMORY_CHECK)
 BANDWIDTH = "pair.write.bw"
 # A rank of those checks says in its result's `error` what failed: its own sending, or else its GPU's memory.
-FLOW_ERRORS: dict[str, Flow] = {"LOST": "lost", "LARGE_LOST": "large-lost", "CORRUPT": "corrupt"}
+FLOW_ERRORS: dict[str, Flow] = {"LOST": "lost", "LARGE_LOST": "large-lost", "CORRUPT": "corrupt", "LOSSY": "lossy"}
 GPU_ERRORS: dict[str, tuple[Direction, ...]] = {
     "GPU_SEND": ("send",),
     "GPU_RECEIVE": ("receive",),

@@ -108,6 +108,8 @@ class Port(Struct, frozen=True, kw_only=True):
     gids: tuple[Gid, ...] = ()
     # InfiniBand's partition keys by index, up to the last one in use. An empty slot is 0.
     pkeys: tuple[int, ...] = ()
+    # How often its link has gone down since boot.
+    link_downs: int | None = None
 
     @property
     def active(self) -> bool:

@@ -7,7 +7,7 @@ from msgspec import msgpack
 
 from hva.diagnose.case import path_between, sends_data, uses_of
 from hva.diagnose.counters import counter_findings
-from hva.diagnose.loss import share_sent_again
+from hva.diagnose.loss import sent_again
 from hva.diagnose.table import finding
 from hva.gate.plan import Step
 from hva.launch.session import Session
@@ -20,9 +20,6 @@ from hva.runner.diagnosis import Diagnosis
 from hva.runner.loss import loss_findings
 
 T = TypeVar("T")
-Pair = tuple[RankSlot, RankSlot]
-# A port meets several others, and only one of those paths may be at fault.
-_SUSPECT_IN_A_SWEEP = 0.0001
 
 
 class CounterMonitor:
@@ -50,11 +47,15 @@ class CounterMonitor:
         self._before, self._unread = self._read() if session.settings.config.diagnose else ({}, {})
         self._asked = {host: task for host, task in self._asked.items() if host not in self._unread}
 
-    def findings(self, entries: Sequence[Entry], swept: Sequence[Pair] = ()) -> list[Finding]:
-        """Takes the second reading, the log's last. `swept` are the pairs of a fleet between which data arrived."""
+    def findings(self, entries: Sequence[Entry]) -> list[Finding]:
+        """Takes the second reading, the log's last."""
         after, unread = self._read() if self._session.settings.config.diagnose else ({}, {})
-        findings = self._gaps("the error counters", self._unread, unread) + counter_findings(self._before, after)
-        return findings + self._retransmissions(after, entries, swept) + self._logged()
+        if loss := self._retransmissions(after, entries):
+            after, unread = self._read()  # A link may have gone down during that experiment.
+        risen = counter_findings(self._before, after)
+        flapped = {part for each in risen if each.cause == "link-flap" for part in each.parts}
+        loss = [each for each in loss if flapped.isdisjoint(each.parts)]
+        return self._gaps("the error counters", self._unread, unread) + risen + loss + self._logged()
 
     def _logged(self) -> list[Finding]:
         logs, unread = self._ask({host: ReadKernelLog(end) for host, end in self._log_ends.items()}, LogReading)
@@ -91,19 +92,17 @@ class CounterMonitor:
                 unread[host] = done.result
         return answers, unread
 
-    def _retransmissions(self, after: Counters, entries: Sequence[Entry], swept: Sequence[Pair]) -> list[Finding]:
-        shares = {port: share_sent_again(self._before.get(port, {}), now) for port, now in after.items()}
-        if swept:
-            alive = [pair for pair in swept if not any(slot.host in self._session.lost for slot in pair)]
-            suspects = {port: share for port, share in shares.items() if share >= _SUSPECT_IN_A_SWEEP}
-            return loss_findings(self._diagnosis, alive, suspects, "{} and {}".format)
+    def _retransmissions(self, after: Counters, entries: Sequence[Entry]) -> list[Finding]:
+        """Tests the path of a run's pair for loss. A sweep tests its own, round by round."""
         passed = {entry.id for entry in entries if entry.status == "pass"}
         steps = [step for step in self._crossing if step.spec.id in passed and sends_data(step.spec)]
         if not steps:
             return []
         one, other = steps[0].slots
-        path = path_between(*(self._diagnosis.end_of(slot).nic_part for slot in (one, other)))
+        ports = {slot: self._diagnosis.end_of(slot).nic_part for slot in (one, other)}
+        path = path_between(*ports.values())
         if any(each.part == path for entry in entries for result in entry.results for each in result.findings):
             return []
-        suspects = {port: share for port, share in shares.items() if share}
-        return loss_findings(self._diagnosis, [(one, other)], suspects, path_between)
+        again = {slot: sent_again(self._before.get(port, {}), after.get(port, {})) for slot, port in ports.items()}
+        ways = sorted((way for way in ((one, other), (other, one)) if again[way[0]]), key=lambda way: -again[way[0]])
+        return list(loss_findings(self._diagnosis, ways).values())

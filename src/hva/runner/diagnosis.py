@@ -17,7 +17,7 @@ from hva.gate.plan import Step, groups_of
 from hva.launch.session import Session
 from hva.model.diagnosis import Observation
 from hva.model.facts import RankSlot
-from hva.model.messages import Job, RunExperiment, WorkerUse
+from hva.model.messages import Job, JobResult, RunExperiment, WorkerUse
 from hva.model.result import Finding, Result
 from hva.model.spec import CheckSpec, Unmet
 from hva.placement.fabric import NicPort, all_rails
@@ -82,16 +82,37 @@ class Diagnosis:
             return {}
         return self._conclude(step.spec, runs.worst)
 
-    def observe(self, experiment: str, slots: Sequence[RankSlot]) -> Observation:
-        """On one slot; or on two, of which the second sends."""
+    def explain(self, failures: Sequence[tuple[CheckSpec, Mapping[RankSlot, Result]]]) -> list[Finding | None]:
+        """Returns the cause of each failure of a group, or None if none is known. The experiments run at once."""
+        causes: list[Finding | None] = [None] * len(failures)
+        cases: dict[int, tuple[Case, Sequence[RankSlot]]] = {}
+        for number, (spec, group) in enumerate(failures):
+            limits = (limit_finding(self._layout.facts[slot.host], group[slot]) for slot in _failed(group))
+            causes[number] = next(filter(None, limits), None)
+            if not causes[number] and self._session.settings.config.diagnose and (case := self._case(spec, group)):
+                cases[number] = case
+        for number, conclusion in zip(cases, self._conclusions(list(cases.values())), strict=True):
+            causes[number] = conclusion.finding if conclusion.rule else None
+        return causes
+
+    def observe(self, experiments: Sequence[tuple[str, Sequence[RankSlot]]]) -> list[Observation]:
+        """Runs each experiment on one slot, or on two, of which the second sends. Separate slots work at once."""
         config = self._session.settings.config
         limit_s = config.experiment_timeout_s * config.timeout_scale
-        # A library says why it finds no device only the first time that a process asks.
-        use: WorkerUse = "new" if experiment in _STATES else "reuse"
-        [done] = self._session.run_groups([[Job(slot, RunExperiment(experiment), limit_s, use) for slot in slots]])
-        if unfinished := [each.result for each in reversed(done) if each.result.outcome != "pass"]:
-            return observation_of(min(unfinished, key=_secondary))
-        return msgpack.decode(done[-1].answer, type=Observation)
+        observations: dict[int, Observation] = {}
+        while len(observations) < len(experiments):
+            groups, busy = dict[int, list[Job]](), set[tuple[str, int]]()
+            for number, (name, slots) in enumerate(experiments):
+                workers = {(slot.host, slot.worker_index) for slot in slots}
+                if number not in observations and busy.isdisjoint(workers):
+                    busy |= workers
+                    # A library says why it finds no device only the first time that a process asks.
+                    use: WorkerUse = "new" if name in _STATES else "reuse"
+                    groups[number] = [Job(slot, RunExperiment(name), limit_s, use) for slot in slots]
+            observations.update(
+                zip(groups, map(_observed, self._session.run_groups(list(groups.values()))), strict=True)
+            )
+        return [observations[number] for number in range(len(experiments))]
 
     def end_of(self, slot: RankSlot) -> End:
         facts, placement = self._layout.facts[slot.host], slot.placement
@@ -111,18 +132,23 @@ class Diagnosis:
             return {}
         conclusions = {}
         for group in ({slot: results[slot] for slot in members} for members in groups_of(spec, list(results))):
-            failed = sorted(_failed(group), key=lambda slot: _secondary(group[slot]))
-            failures = [group[slot] for slot in failed]
-            if not (failed and self._enabled) or any(map(_needs_no_diagnosis, failures)):
-                continue
-            slots = [*failed, *(slot for slot in group if slot not in failed)][: 2 if spec.group == "pair" else 1]
-            if spec.scope == "host" and "nic" in spec.parts:
-                slots = [self._on_the_port_named_in(failures[0].reason, slots[0])]
-            signature = signature_of(spec, [each for each in failures if each.failed_by != "partner"])
-            ends, ticket = [self.end_of(slot) for slot in slots], known_bug(spec, failures, self._layout.api)
-            case = Case(uses_of(spec), signature, failures[0].reason, ends, ticket=ticket)
-            conclusions[failed[0]] = self._reason(case, slots)
+            if self._enabled and (case := self._case(spec, group)):
+                conclusions[min(_failed(group), key=lambda slot: _secondary(group[slot]))] = self._reason(*case)
         return conclusions
+
+    def _case(self, spec: CheckSpec, group: Mapping[RankSlot, Result]) -> tuple[Case, Sequence[RankSlot]] | None:
+        """Returns what is known of a group's failure, and the slots of its ends; None if it needs no diagnosis."""
+        failed = sorted(_failed(group), key=lambda slot: _secondary(group[slot]))
+        failures = [group[slot] for slot in failed]
+        if not failed or any(map(_needs_no_diagnosis, failures)):
+            return None
+        slots = [*failed, *(slot for slot in group if slot not in failed)][: 2 if spec.group == "pair" else 1]
+        if spec.scope == "host" and "nic" in spec.parts:
+            slots = [self._on_the_port_named_in(failures[0].reason, slots[0])]
+        signature = signature_of(spec, [each for each in failures if each.failed_by != "partner"])
+        ends, ticket = [self.end_of(slot) for slot in slots], known_bug(spec, failures, self._layout.api)
+        case = Case(uses_of(spec), signature, failures[0].reason, ends, ticket=ticket)
+        return case, slots
 
     def _on_the_port_named_in(self, reason: str, slot: RankSlot) -> RankSlot:
         """A check of the whole host starts its reason with the port that failed, which may not be its slot's."""
@@ -153,8 +179,7 @@ class Diagnosis:
         return self._reason(case, [slot]).finding
 
     def _reason(self, case: Case, slots: Sequence[RankSlot]) -> Conclusion:
-        while isinstance(step := next_step(case), Question):
-            case.observations[step] = self._answer(step, slots)
+        [step] = self._conclusions([(case, slots)])
         if self._layout.facts[slots[0].host].runtime.no_gpu and case.started and "nic" not in case.uses:
             part, summary = f"the stand-in on {case.ends[0].host}", step.finding.summary
             step = step._replace(finding=finding("stand-in-failed", part, summary, "observed"))
@@ -166,15 +191,29 @@ class Diagnosis:
             self._dead.append(_Dead(use, frozenset(_part(end, use) for end in ends), step.finding))
         return step
 
-    def _answer(self, question: Question, slots: Sequence[RankSlot]) -> Observation:
-        """What failed once isn't tried again, since failing takes long. What worked may have broken since."""
-        name, slot = question.experiment, slots[question.end]
-        asked = [slots[1 - question.end], slot] if EXPERIMENTS[name].paired else [slot]
-        key = (name, slot.host) if name in _STATES else (name, *asked)
-        observation = self._remembered.get(key) or self.observe(name, asked)
-        if name in _STATES or observation.seen not in ("works", "erratic"):
-            self._remembered[key] = observation
-        return observation
+    def _conclusions(self, cases: Sequence[tuple[Case, Sequence[RankSlot]]]) -> list[Conclusion]:
+        """Answers the rules' questions, for all cases at once.
+
+        What failed once isn't tried again, since failing takes long. What worked may have broken since.
+        """
+        steps = [next_step(case) for case, _ in cases]
+        while questions := {number: step for number, step in enumerate(steps) if isinstance(step, Question)}:
+            keys, needed = {}, {}
+            for number, (name, end) in questions.items():
+                slots = cases[number][1]
+                asked = [slots[1 - end], slots[end]] if EXPERIMENTS[name].paired else [slots[end]]
+                keys[number] = key = (name, slots[end].host) if name in _STATES else (name, *asked)
+                if key not in self._remembered:
+                    needed[key] = name, asked
+            seen = dict(zip(needed, self.observe(list(needed.values())), strict=True))
+            for key, observation in seen.items():
+                if key[0] in _STATES or observation.seen not in ("works", "erratic"):
+                    self._remembered[key] = observation
+            for number, question in questions.items():
+                case = cases[number][0]
+                case.observations[question] = seen.get(keys[number]) or self._remembered[keys[number]]
+                steps[number] = next_step(case)
+        return [step for step in steps if isinstance(step, Conclusion)]
 
     def _doomed(self, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Result]:
         doomed = {}
@@ -190,6 +229,12 @@ class Diagnosis:
                 others = (slot for slot in group if slot not in doomed)
                 doomed |= {slot: Result("fail", first.reason, slot.rank, failed_by="partner") for slot in others}
         return doomed
+
+
+def _observed(done: Sequence[JobResult]) -> Observation:
+    if unfinished := [each.result for each in reversed(done) if each.result.outcome != "pass"]:
+        return observation_of(min(unfinished, key=_secondary))
+    return msgpack.decode(done[-1].answer, type=Observation)
 
 
 def _part(end: End, use: Use) -> str:

@@ -1,6 +1,6 @@
 """The sixth stage: runs the plan's steps. A schedule decides which ranks run each step together, and when."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -30,8 +30,6 @@ class Conclusion:
 
     remarks: Remarks = field(default_factory=Remarks)
     sweep: Fleet | None = None
-    # The ports of a sweep between which data arrived both ways.
-    working_pairs: Sequence[tuple[RankSlot, RankSlot]] = ()
 
 
 class Schedule(Protocol):

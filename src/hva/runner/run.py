@@ -180,7 +180,7 @@ def _execute(
     yield (state := _after(state, conclusion.remarks, execution=execution, sweep=conclusion.sweep))
     if stop:
         raise stop
-    yield _after(state, Remarks(counters.findings(list(execution.entries.values()), conclusion.working_pairs)))
+    yield _after(state, Remarks(counters.findings(list(execution.entries.values()))))
 
 
 def _after(state: RunState, remarks: Remarks, **values: Any) -> RunState:

@@ -1,6 +1,8 @@
+import random
+
 import pytest
 
-from hva.diagnose.loss import Spell, judge_spells
+from hva.diagnose.loss import FEWEST_PACKETS, Spell, judge_spells
 
 PACKETS = 100_000
 MLX5 = ("port_xmit_packets", "port_rcv_packets")
@@ -25,7 +27,7 @@ def lossy(count, name="packet_seq_err", **more):
 @pytest.mark.parametrize(
     "name", ["packet_seq_err", "local_ack_timeout_err", "to_retransmits", "tx_rdma_retx_pkts", "req_rx_pkt_seq_err"]
 )
-@pytest.mark.parametrize(("count", "seen"), [(0, "works"), (999, "retransmits"), (1000, "loses many")])
+@pytest.mark.parametrize(("count", "seen"), [(0, "works"), (900, "retransmits"), (1000, "loses many")])
 def test_one_packet_in_a_hundred_is_too_many(name, count, seen):
     assert judge_spells([lossy(count, name)] * 2).seen == seen
 
@@ -68,3 +70,14 @@ def test_congestion_marks_and_packets_out_of_order_are_no_loss():
 def test_counts_of_packets_that_are_absent_or_leave_out_the_copies_excuse_nothing():
     assert judge_spells([lossy(5000, names=("a", "b"))] * 2).seen == "loses many"
     assert judge_spells([spell({"packet_seq_err": 5000})] * 2).seen == "loses many"
+
+
+@pytest.mark.parametrize(("share", "least", "most"), [(0.01, 195, 200), (0.001, 0, 0)])
+def test_chance_hardly_decides_whether_the_shortest_spells_lose_too_many(share, least, most):
+    rng = random.Random(1)
+
+    def short_spell():
+        counts = [{"packet_seq_err": n} for n in (0, *[sum(rng.random() < share for _ in range(FEWEST_PACKETS))] * 2)]
+        return Spell(FEWEST_PACKETS, counts, [{}] * 3)
+
+    assert least <= sum(judge_spells([short_spell(), short_spell()]).seen == "loses many" for _ in range(200)) <= most

@@ -7,13 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hva.fleet.findings import crossing_charges, gpu_charges, path_charges, speed_findings
-from hva.fleet.speed import Figure
-from hva.fleet.sweep import Side
+from hva.fleet.findings import crossing_attributions, gpu_attributions, path_attributions, speed_findings
+from hva.fleet.planner import Rate, Side
 from support.fleet import ports_of, swept
 
 FAULTS = [(flow, ways) for flow in ("lost", "large-lost", "corrupt") for ways in ("s", "r", "sr")]
-WAYS = {"s": "what it sends is", "r": "what it receives is", "sr": "what it sends and what it receives is"}
+WAYS = {"s": "doesn't send", "r": "doesn't receive", "sr": "doesn't send or receive"}
 
 
 def with_faults(faults):
@@ -27,7 +26,7 @@ def with_faults(faults):
 
 
 def parts_of(sweep):
-    return [charge.finding.part for charge in path_charges(sweep.evidence, {})]
+    return [each.finding.part for each in path_attributions(sweep.matrix, {})]
 
 
 @pytest.mark.parametrize("leaf", [0, 16])
@@ -37,28 +36,30 @@ def test_two_percent_of_bad_ports_are_named_exactly_in_six_rounds(seed, leaf):
     ports = ports_of(16 * rng.randint(8, 16), rails=2, leaf=leaf)
     faults = {port: rng.choice(FAULTS) for port in rng.sample(ports, len(ports) // 50)}
     sweep = swept(ports, with_faults(faults), seed=seed)
-    charges = path_charges(sweep.evidence, {})
-    assert sorted(port for charge in charges for port in charge.ports) == sorted(faults)
-    for finding, (port, *_) in charges:
+    found = path_attributions(sweep.matrix, {})
+    assert sorted(port for each in found for port in each.ports) == sorted(faults)
+    for finding, (port, *_), _ in found:
         assert finding.part in (str(port), port.host)
         if finding.part == str(port) and faults[port][0] != "corrupt":
-            assert finding.summary.startswith(WAYS[faults[port][1]])
+            assert finding.summary.startswith(
+                f"{port.nic} {WAYS[faults[port][1]]}{' large' * ('large' in faults[port][0])} packets,"
+            )
     assert sweep.round_count <= 6
-    assert all(len(sweep.evidence.witnesses(port)) >= 2 for port in ports)
+    assert all(len(sweep.matrix.healthy_partners(port)) >= 2 for port in ports)
     assert sweep.without_distant_partner() == []
 
 
 @settings(max_examples=150)
 @given(st.data(), st.integers(2, 24), st.sampled_from([0, 1, 3, 4]), st.integers(0, 99))
-def test_however_much_is_broken_no_sound_port_is_named_alone_and_no_broken_one_is_missed(data, hosts, leaf, seed):
+def test_however_much_is_broken_no_healthy_port_is_named_alone_and_no_broken_one_is_missed(data, hosts, leaf, seed):
     ports = ports_of(hosts, leaf=leaf)
     faults = data.draw(st.dictionaries(st.sampled_from(ports), st.sampled_from(FAULTS)))
-    charges = path_charges(swept(ports, with_faults(faults), seed=seed).evidence, {})
-    assert {port for charge in charges for port in charge.ports} >= set(faults)
-    for finding, charged in charges:
+    found = path_attributions(swept(ports, with_faults(faults), seed=seed).matrix, {})
+    assert {port for each in found for port in each.ports} >= set(faults)
+    for finding, charged, _ in found:
         assert set(charged) <= set(faults) or "can't separate" in finding.summary
     if not leaf and hosts <= 16 and hosts - len(faults) >= 2:
-        assert sorted(charge.finding.part for charge in charges) == sorted(map(str, faults))
+        assert sorted(each.finding.part for each in found) == sorted(map(str, faults))
 
 
 @settings(max_examples=60)
@@ -72,17 +73,18 @@ def test_a_failure_at_random_is_never_passed_over(hosts, leaf, seed, share):
         failed.append({port, partner})
         return "lost"
 
-    charges = path_charges(swept(ports_of(hosts, leaf=leaf), side).evidence, {})
-    charged = {port for charge in charges for port in charge.ports}
+    found = path_attributions(swept(ports_of(hosts, leaf=leaf), side).matrix, {})
+    charged = {port for each in found for port in each.ports}
     assert all(pair & charged for pair in failed)
-    assert bool(charges) == bool(failed)
+    assert bool(found) == bool(failed)
 
 
 @pytest.mark.parametrize("hosts", [3, 4, 7, 64, 257])
 def test_a_healthy_port_meets_two_partners_and_one_is_behind_another_switch(hosts):
     ports = ports_of(hosts, leaf=2)
     sweep = swept(ports, with_faults({}))
-    for port, partners in sweep.evidence.contacts.items():
+    for port, results in sweep.matrix.results.items():
+        partners = {each.partner for each in results}
         assert len(partners) >= 2
         assert any(partner.group != port.group for partner in partners)
     assert sweep.round_count <= 3
@@ -123,7 +125,7 @@ def test_a_dead_path_between_two_switches_names_both():
 
 def test_the_ports_of_a_dead_switch_are_not_blamed_one_by_one():
     ports = ports_of(16, leaf=4)
-    [(finding, _)] = path_charges(swept(ports, with_faults(dict.fromkeys(ports[4:8], ("lost", "sr")))).evidence, {})
+    [(finding, *_)] = path_attributions(swept(ports, with_faults(dict.fromkeys(ports[4:8], ("lost", "sr")))).matrix, {})
     assert (finding.part, finding.cause) == ("n4/nic0 and n5/nic0 and n6/nic0 and n7/nic0", "ports-inseparable")
     assert "switch leaf1" in finding.summary
 
@@ -131,15 +133,15 @@ def test_the_ports_of_a_dead_switch_are_not_blamed_one_by_one():
 def test_a_gpu_is_named_with_its_direction_and_its_nic_is_not():
     ports = ports_of(9)
     sweep = swept(ports, lambda port, _: Side("works", ["receive"] if port == ports[4] else []))
-    [(finding, _)] = gpu_charges(sweep, {})
+    [(finding, *_)] = gpu_attributions(sweep, {})
     assert (finding.part, parts_of(sweep)) == ("n4/GPU 0", [])
-    assert finding.summary.startswith("nic0 can't receive into its memory")
+    assert finding.summary.startswith("nic0 can't receive into the GPU's memory")
 
 
 def test_a_gpu_that_fails_once_is_not_passed_over():
     ports = ports_of(4)
     sweep = swept(ports, lambda *pair: Side("works", ["send"] if pair == (ports[0], ports[1]) else []))
-    assert [charge.finding.part for charge in gpu_charges(sweep, {})] == ["n0/GPU 0 and n0/nic0 and n1/nic0"]
+    assert [each.finding.part for each in gpu_attributions(sweep, {})] == ["n0/GPU 0 and n0/nic0 and n1/nic0"]
 
 
 @pytest.mark.parametrize(("hosts", "rails"), [(2, 8), (5, 3), (16, 8)])
@@ -147,19 +149,19 @@ def test_every_two_rails_are_crossed(hosts, rails):
     sweep = swept(ports_of(hosts, rails), with_faults({}), cross_rail=True)
     crossed = {frozenset(port.rail for port in pair) for pair in sweep.crossings}
     assert crossed == set(map(frozenset, combinations((f"nic{rail}" for rail in range(rails)), 2)))
-    assert list(crossing_charges(sweep, {})) == []
+    assert list(crossing_attributions(sweep, {})) == []
 
 
 def test_rails_without_a_route_are_named_and_their_ports_are_not():
     sweep = swept(
         ports_of(8, 3), lambda a, b: "lost" if {a.rail, b.rail} == {"nic0", "nic2"} else "works", cross_rail=True
     )
-    assert [charge.finding.part for charge in crossing_charges(sweep, {})] == ["rail nic0 and rail nic2"]
+    assert [each.finding.part for each in crossing_attributions(sweep, {})] == ["rail nic0 and rail nic2"]
     assert parts_of(sweep) == []
 
 
 def slow_parts(ports, rate, kind=""):
-    sweep = swept(ports, lambda port, partner: Side("works", (), Figure(rate(port, partner), kind, 50.0)))
+    sweep = swept(ports, lambda port, partner: Side("works", (), Rate(rate(port, partner), kind, 50.0)))
     return {(finding.part, finding.cause) for finding in speed_findings(sweep, 0.5, "warning")}
 
 

@@ -1,98 +1,17 @@
 """A sweep doesn't pass over what a host lacks, or what it could not get to."""
 
-import dataclasses
-from io import StringIO
-
 import pytest
-from msgspec import msgpack
 from msgspec.structs import replace
 
-from hva.fleet.schedule import SweepFlags, fleet_options
-from hva.model.errors import LaunchError
-from hva.model.fleet import HOST_MEMORY_CHECK
-from hva.model.messages import JobResult, LookUpSymbols
-from hva.model.result import Result
-from hva.model.settings import Config, Settings
 from hva.model.spec import CheckSpec, Unmet
-from hva.runner import run as path
-from hva.runner.discover import Discovery
 from hva.runner.policy import platform_keys
-from hva.runner.reserve import Reservation
-from hva.runner.state import Remarks
-from hva.views.console import Console
-from hva.views.terminal import Terminal
+from support.scripted_fleet import PAIR, WHOLE, errors
 from support.sysfs import node
-
-PAIR = CheckSpec(id=HOST_MEMORY_CHECK, category="fleet/pair", parts=("nic",), group="pair")
-WHOLE = node(gpus=2).facts()
 
 
 def without(*, gpus=0, nics=0):
     topology = replace(WHOLE.topology, gpus=WHOLE.topology.gpus[gpus:], nics=WHOLE.topology.nics[nics:])
     return replace(WHOLE, topology=topology, runtime=replace(WHOLE.runtime, devices=WHOLE.runtime.devices[gpus:]))
-
-
-class Scripted:
-    """A session whose `mute` host sends nothing, and whose time is up after so many rounds."""
-
-    def __init__(self, settings, mute, rounds):
-        self.settings, self.hosts, self.gpus = settings, settings.hosts_with_ranks, 2
-        self.lost, self.lost_during, self.symbols_asked_of = {}, {}, set()
-        self._mute, self._rounds = mute, rounds
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        pass
-
-    def run(self, jobs):
-        self.symbols_asked_of |= {job.slot.host for job in jobs if isinstance(job.task, LookUpSymbols)}
-        return [JobResult(0, Result("pass"), msgpack.encode({})) for _ in jobs]
-
-    def run_groups(self, groups):
-        self._rounds -= bool(groups)
-        if self._rounds < 0:
-            raise LaunchError("time is up")
-        lost = Result("fail", "RETRY_EXC_ERR", error="LOST")
-        return [
-            [JobResult(0, lost if job.slot.host == self._mute else Result("pass")) for job in jobs] for jobs in groups
-        ]
-
-    def brief(self, host, facts):
-        pass
-
-
-def no_nic(spec, slot):
-    return None if slot.placement.hca else Unmet("hardware", "no NIC")
-
-
-@pytest.fixture
-def sweep(monkeypatch):
-    """Runs a fleet of hosts with these facts. Only discovery, the catalogue and the workers are made up."""
-
-    def sweep(*hosts, per_host=None, mute=None, rounds=99, specs=(PAIR,), unmet=no_nic, **more):
-        facts = {f"n{number}": replace(each, name=f"n{number}") for number, each in enumerate(hosts)}
-        ranks = {"ranks": len(facts) * (per_host or 1), "ranks_per_host": per_host or 1, "rank_per_nic": not per_host}
-        settings = Settings(hosts=tuple(facts), config=Config(diagnose=False), **{"no_policy": True} | ranks | more)
-        sweep.session = Scripted(settings, mute, rounds)
-        discovery = Discovery({host: facts[host] for host in settings.hosts_with_ranks}, {}, Remarks())
-        monkeypatch.setattr(path, "describe_checks", lambda *_: specs)
-        monkeypatch.setattr(path, "discover", lambda _: discovery)
-        monkeypatch.setattr(path, "Session", lambda *_, **__: sweep.session)
-
-        def reserve(session, layout, specs):
-            lacks = {(spec.id, slot): why for spec in specs for slot in layout.slots if (why := unmet(spec, slot))}
-            return Reservation(layout, Remarks(), lacks)
-
-        options = dataclasses.replace(fleet_options(settings, SweepFlags({})), reserve=reserve)
-        return path.run(settings, options, Console(Terminal(StringIO()), quiet=True), lambda *_: None).report
-
-    return sweep
-
-
-def errors(report):
-    return {(each.part, each.cause) for each in report.findings if each.severity == "error"}
 
 
 @pytest.mark.parametrize("per_host", [None, 2])
@@ -121,7 +40,7 @@ def test_withheld_gpus_and_hosts_without_a_rank_are_listed_and_not_blamed(sweep)
     assert report.fleet.untested["-n leaves no rank there"] == "n3"
 
 
-@pytest.mark.parametrize(("rounds", "exclude"), [(1, ""), (2, "n0")])
+@pytest.mark.parametrize(("rounds", "exclude"), [(2, ""), (3, "n0")])
 def test_a_sweep_that_is_cut_short_keeps_the_parts_that_it_has_singled_out(sweep, rounds, exclude):
     report = sweep(*8 * [WHOLE], mute="n0", rounds=rounds)
     assert (report.stopped, report.fleet.exclude, report.tests[0].status) == ("time is up", exclude, "fail")
@@ -150,3 +69,28 @@ def test_a_host_is_listed_with_the_checks_that_only_others_could_run(sweep):
         f"the filters leave {PAIR.id} out": "the fabric",
         "2 check(s) that other hosts run: no dma-buf": "n1",
     }
+
+
+@pytest.mark.parametrize("per_host", [None, 1])
+@pytest.mark.parametrize("hosts", [1, 2, 3])
+def test_a_rail_that_is_down_on_every_host_fails(sweep, hosts, per_host):
+    tree = node(gpus=4)
+    tree.port("mlx5_1", state="1: DOWN")
+    report = sweep(*hosts * [tree.facts()], per_host=per_host)
+    assert report.verdict == "FAIL"
+    assert {each for each in errors(report) if each[1] == "port-down"} == {
+        (f"n{n}/mlx5_1", "port-down") for n in range(hosts)
+    }
+
+
+def test_a_port_that_no_host_has_cabled_fails_nothing(sweep):
+    tree = node(gpus=2)
+    tree.port("mlx5_0", 2, state="1: DOWN")
+    tree.port("mlx5_1", 2, state="1: DOWN")
+    report = sweep(*3 * [tree.facts()])
+    assert (report.verdict, report.fleet.untested["the port is not ACTIVE"]) == ("PASS", "n[0-2]/mlx5_0:2,mlx5_1:2")
+
+
+def test_a_rail_that_is_up_on_every_host_and_carries_nothing_fails(sweep):
+    report = sweep(*3 * [WHOLE], mute="mlx5_1")
+    assert errors(report) == {("n0/mlx5_1 and n1/mlx5_1 and n2/mlx5_1", "ports-inseparable")}

@@ -9,10 +9,8 @@ from msgspec.structs import replace
 from hva.cli import fleet as command
 from hva.files.saved import read_report
 from hva.fleet.groups import read_groups
-from hva.fleet.odd_ones import odd_ones
-from hva.fleet.place import once_a_device, place_fleet
-from hva.fleet.rails import match_rails
-from hva.fleet.report import shortened, with_fleet, with_parts
+from hva.fleet.place import match_rails, once_a_device, place_fleet
+from hva.fleet.report import outliers, shortened, with_fleet, with_parts
 from hva.model.errors import UsageError
 from hva.model.result import Result
 from hva.model.settings import Config, Settings
@@ -122,7 +120,7 @@ def test_odd_ones_out_are_folded():
     trees[4].port("mlx5_0", gids={slot + 4: gid for slot, gid in roce_gids("fd00::1").items()})
     layout = placed(*trees)
     layout.facts["n4"] = replace(layout.facts["n4"], runtime=replace(layout.facts["n4"].runtime, rocm_version="7.0"))
-    assert {odd.what: (odd.hosts, odd.value, odd.usual) for odd in odd_ones(layout)} == {
+    assert {odd.what: (odd.hosts, odd.value, odd.usual) for odd in outliers(layout)} == {
         "the NIC driver": ("n0", "24.10", "25.01"),
         "the GPU driver": ("n[1-2]", "6.8.5", "6.10.5"),
         "the MTU": ("n3", "1500", "4200"),

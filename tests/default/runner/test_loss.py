@@ -1,42 +1,37 @@
 from types import SimpleNamespace
 
+import pytest
+
 from hva.model.diagnosis import Observation
 from hva.model.facts import RankSlot
 from hva.runner.loss import loss_findings
 
-A, B, C, D = (RankSlot(rank=rank, host=host, worker_index=0) for rank, host in enumerate("abcd"))
-RING = [(A, B), (B, C), (C, D), (D, A)]
+SLOTS = [RankSlot(rank=rank, host=f"n{rank}", worker_index=0) for rank in range(200)]
+A, B = SLOTS[:2]
 
 
-def blamed(seen, pairs=RING, suspects="abcd"):
-    """`seen` gives what the experiment sees, from the target's host and the sender's."""
+def found(seen, ways=((A, B), (B, A))):
+    """`seen` gives what the experiment sees, from the target's host."""
     diagnosis = SimpleNamespace(
-        end_of=lambda slot: SimpleNamespace(nic_part=slot.host),
-        observe=lambda name, slots: Observation(seen(*(slot.host for slot in slots))),
+        end_of=lambda slot: SimpleNamespace(host=slot.host, nic="nic"),
+        observe=lambda experiments: [Observation(seen(target.host)) for _, (target, _) in experiments],
     )
-    findings = loss_findings(diagnosis, pairs, dict.fromkeys(suspects, 0.02), "{} and {}".format)
-    return [(each.part, each.severity) for each in findings]
+    return [(way, each.part, each.severity) for way, each in loss_findings(diagnosis, ways).items()]
 
 
-def test_a_port_that_loses_what_two_partners_send_is_blamed_alone():
-    assert blamed(lambda target, sender: "loses many" if target == "c" else "works") == [("c", "error")]
+@pytest.mark.parametrize("way", [(A, B), (B, A)])
+def test_slight_loss_one_way_does_not_hide_heavy_loss_the_other_way(way):
+    seen = {"n0": "retransmits", "n1": "retransmits", way[1].host: "loses many"}
+    assert found(seen.get) == [(way, "n0/nic <-> n1/nic", "error")]
 
 
-def test_one_lossy_path_is_laid_to_both_its_ends():
-    assert blamed(lambda *ends: "loses many" if ends == ("b", "c") else "works") == [("b and c", "error")]
+@pytest.mark.parametrize(("second", "severities"), [("hangs", ["error"]), ("works", [])])
+def test_writes_that_do_not_get_through_count_only_if_they_fail_again(second, severities):
+    outcomes = iter(["fails", second])
+    assert [severity for *_, severity in found(lambda _: next(outcomes), [(A, B)])] == severities
 
 
-def test_slight_loss_one_way_does_not_hide_heavy_loss_the_other_way():
-    for lossy in "ab":
-        seen = {"a": "retransmits", "b": "retransmits", lossy: "loses many"}
-        assert blamed(lambda target, sender, seen=seen: seen[target], [(A, B)]) == [("a and b", "error")]
-
-
-def test_writes_that_do_not_get_through_count_only_if_they_fail_again():
-    for second, found in (("hangs", [("a and b", "error")]), ("works", [])):
-        outcomes = iter(["fails", second])
-        assert blamed(lambda *ends, outcomes=outcomes: next(outcomes), [(A, B)], suspects="a") == found
-
-
-def test_the_ends_of_a_lossy_path_are_tried_with_partners_that_lost_nothing_by_chance():
-    assert blamed(lambda target, sender: "loses many" if target == "c" else "works", suspects="b") == [("c", "error")]
+def test_the_last_of_many_paths_is_tested_too():
+    ways = list(zip(SLOTS[::2], SLOTS[1::2], strict=True))
+    lossy = found(lambda target: "loses many" if target == "n199" else "works", ways)
+    assert lossy == [(ways[-1], "n198/nic <-> n199/nic", "error")]

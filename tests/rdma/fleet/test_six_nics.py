@@ -2,11 +2,14 @@
 
 import pytest
 
+from hva.diagnose.loss import FEWEST_PACKETS
 from hva.model.fleet import GPU_MEMORY_CHECK, HOST_MEMORY_CHECK
 from support.rdma import PAIR, SMALL, proofs, shell
 
 SIX = ("fleet", "-n", "6", "--hca", "rxe0,rxe1,rxe2,rxe3,rxe4,rxe5")
+THREE = ("fleet", "--hca", "rxe1,rxe2,rxe3")
 FABRIC = ("--filter", "pair_*")
+IMPATIENT = ("--set", "qp_timeout=14")
 RXE3 = "192.0.2.4"
 
 
@@ -41,15 +44,15 @@ def test_six_healthy_nics_pass_with_a_rank_each(forked):
 @pytest.mark.parametrize(
     ("rules", "cause", "words"),
     [
-        ([f"ip saddr {RXE3}", f"ip daddr {RXE3}"], "port-fails-with-all", "what it sends and what it receives is lost"),
-        ([f"ip daddr {RXE3} meta length > 1200"], "path-mtu", "what it receives is lost if its packets are large,"),
+        ([f"ip saddr {RXE3}", f"ip daddr {RXE3}"], "gid-unreachable", "rxe3 doesn't send or receive packets,"),
+        ([f"ip daddr {RXE3} meta length > 1200"], "path-mtu", "rxe3 doesn't receive large packets,"),
     ],
-    ids=["cut off", "large packets"],
+    ids=["IPv4 cut off", "large packets"],
 )
 def test_the_one_broken_nic_is_named(forked, wire, rules, cause, words):
     for rule in rules:
         wire.lose(rule)
-    run = forked(*SIX, *FABRIC)
+    run = forked(*SIX, *FABRIC, *IMPATIENT)
     assert (run.code, [(each["part"], each["cause"]) for each in errors_of(run)]) == (1, [("rdma-vm/rxe3", cause)]), run
     assert errors_of(run)[0]["summary"].startswith(words)
     guid = shell("cat /sys/class/infiniband/rxe3/node_guid").strip()
@@ -59,11 +62,17 @@ def test_the_one_broken_nic_is_named(forked, wire, rules, cause, words):
     assert "--exclude=rdma-vm\n" in run.stdout
 
 
-def test_a_nic_that_loses_one_packet_in_fifty_is_named(forked, wire):
-    wire.lose(f"ip daddr {RXE3} numgen inc mod 50 == 7")
-    run = forked(*SIX, *FABRIC)
+def test_a_nic_that_loses_one_in_a_hundred_of_the_packets_that_it_sends_is_named(forked, wire):
+    wire.lose(f"ip saddr {RXE3} numgen inc mod 100 == 7")
+    run = forked(*THREE, *FABRIC)
     assert [(each["part"], each["cause"]) for each in errors_of(run)] == [("rdma-vm/rxe3", "packet-loss")], run
     assert (run.code, run.report["fleet"]["bad_parts"]) == (1, ["rdma-vm/rxe3"])
+
+
+def test_a_nic_that_dies_after_its_first_test_is_named_alone(forked, wire):
+    wire.lose(f"ip daddr {RXE3} numgen inc mod 1000000 > {FEWEST_PACKETS + 200}")
+    run = forked(*THREE, *FABRIC, *IMPATIENT)
+    assert [(each["part"], each["cause"]) for each in errors_of(run)] == [("rdma-vm/rxe3", "path-one-way")], run
 
 
 def test_ports_meet_from_simulated_gpu_memory_and_are_measured(forked):

@@ -75,6 +75,13 @@ def test_a_link_that_goes_down_in_mid_run_is_named_and_only_its_checks_are_not_r
     assert run.checks["second"]["reduced_from"] == {"0": "fail", "1": "pass"}
 
 
+def test_a_link_that_is_up_again_when_the_diagnosis_begins_is_named_alone(forked, wire):
+    wire.lose("ip daddr 192.0.2.1")
+    flap = "ip link set cable0 down; ip link set cable0 up; until rdma link show rxe0/1 | grep -q ACTIVE; do :; done"
+    run = with_site(forked, IN_MID_RUN.format(command=flap), *IMPATIENT)
+    assert named(run) == [("rdma-vm/rxe0", "link-flap")], run
+
+
 def test_an_address_that_goes_away_in_mid_run_is_named(forked):
     try:
         run = with_site(forked, IN_MID_RUN.format(command="ip address del 192.0.2.1/24 dev eth0"), *IMPATIENT)

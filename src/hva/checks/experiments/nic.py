@@ -11,6 +11,7 @@ from hva.kit.verbs import Nic, write
 from hva.kit.verbs.domain import write_locally
 from hva.machine.files import Root
 from hva.machine.network import subnets
+from hva.machine.nics import DEVICES, link_downs
 from hva.model.diagnosis import Observation
 from hva.model.gpudirect import Route
 from hva.model.units import KiB
@@ -27,6 +28,10 @@ def port_is_as_it_was(nic: Nic) -> Observation:
     if (gid := nic.sysfs.port.gid(port.gid_index)) and port.address.gid.hex() != gid.value.replace(":", ""):
         now = str(port.address.ip) if any(port.address.gid) else "empty"
         return Observation("lost its GID", f"GID {gid.index} was {gid.address} when the run began, and is {now} now")
+    then, netdev = nic.sysfs.port.link_downs, nic.sysfs.port.netdev if port.ethernet else None
+    downs = 0 if then is None else (link_downs(Root(), f"{DEVICES}/{port.device}", port.number, netdev) or 0) - then
+    if downs > 0:
+        return Observation("flapped", f"the link of {port} has gone down {downs} time(s) since the run began")
     joined = (subnet for subnet, interfaces in (subnets(Root()) or {}).items() if nic.sysfs.port.netdev in interfaces)
     return Observation("works", subnet=min(joined, default=None) if port.ethernet else None)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hva.diagnose.loss import Spell, judge_spells
+from hva.diagnose.loss import FEWEST_PACKETS, Spell, judge_spells
 from hva.drivers.errors import DriverError
 from hva.kit.experiments import experiment
 from hva.kit.outcomes import Mismatch
@@ -23,9 +23,7 @@ from hva.placement.job_settings import service_level, traffic_class
 
 _SIZES = tuple(256 << doublings for doublings in range(7))
 _SPELL_S = 0.25
-# With fewer, chance would decide whether a path loses one in a hundred.
-_FEWEST_PACKETS = 1024
-# But on a path that crawls, two spells must still fit into the experiment's time.
+# On a path that crawls, two spells must still fit into the experiment's time.
 _MOST_S = 6.0
 # A path fails for the writes that a job would give up, and not sooner.
 _NCCLS_RETRIES = 7
@@ -149,7 +147,7 @@ def counters_follow_our_traffic(nic: Nic, peer: Peer) -> Observation:
     spells, rested = [], counters()
     for _ in range(2):
         before, started, packets = rested, time.monotonic(), 0
-        while peer.is_initiator and time.monotonic() - started < (_SPELL_S if packets >= _FEWEST_PACKETS else _MOST_S):
+        while peer.is_initiator and time.monotonic() - started < (_SPELL_S if packets >= FEWEST_PACKETS else _MOST_S):
             qp.run(write(ours, theirs))
             packets += packets_in_a_write
         spell_s, busy = time.monotonic() - started, counters()

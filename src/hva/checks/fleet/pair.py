@@ -1,13 +1,15 @@
-"""What two ports do when `hva fleet` has them meet.
+"""The tests that a sweep runs on each pair of ports.
 
 Both send at once, each on a connection of its own, and each fails only for what became of its own data. It is the
 receiver that says what arrived: a write also ends in an error when it is only its acknowledgement that is lost.
 """
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, cast
 
+from hva.diagnose.loss import FEWEST_PACKETS
 from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
 from hva.kit.check import check
@@ -28,6 +30,8 @@ CATEGORY = "fleet/pair"
 POST = "post_send"
 # One packet at the smallest MTU, and many at the largest.
 SMALL, LARGE = 256, 64 * KiB
+# Each write of the burst. On a path that crawls the burst ends early, and the counters have risen by then.
+_BURST_WRITE, _BURST_S = 256 * KiB, 5.0
 
 
 @check(
@@ -37,7 +41,7 @@ SMALL, LARGE = 256, 64 * KiB
 )
 def host_memory_both_ways(nic: Nic, peer: Peer, meter: Meter) -> None:
     """A ring sends one way and its reverse the other, in packets of every size, so each must get through."""
-    if _path_works(nic, peer):
+    if _path_works(nic, peer) and _burst_arrives(nic, peer):
         _measure(nic, peer, meter, nic.region)
 
 
@@ -55,6 +59,9 @@ def gpu_memory_both_ways(gpu: Gpu, nic: Nic, peer: Peer, meter: Meter) -> None:
     source, target, refusal = _gpu_regions(nic, on_gpu, size)
     sent, _ = _swap(nic, peer, source, nic.region(size), tag=4)
     _, received = _swap(nic, peer, nic.region(size), target, tag=6)
+    # It comes after the GPU's transfers, so that a port which dies during those isn't taken for a broken GPU.
+    if not _burst_arrives(nic, peer):
+        return
     problems = {"GPU_SEND": refusal or sent.problem, "GPU_RECEIVE": refusal or received.problem}
     failed = [error for error, problem in problems.items() if problem]
     partner_failed = peer.exchange(bool(failed))
@@ -77,7 +84,7 @@ class _Leg(NamedTuple):
 
 
 def _path_works(nic: Nic, peer: Peer) -> bool:
-    """Raises unless all that we sent has arrived. False if it has, and the other rank's large packets haven't."""
+    """Raises unless all that we sent has arrived. Returns False if only the partner's large packets haven't."""
     for tag, size, loss in ((0, SMALL, "LOST"), (2, nic.trial.size(LARGE), "LARGE_LOST")):
         ours, theirs = _swap(nic, peer, nic.region(size), nic.region(size), tag)
         if ours.wrong:
@@ -92,12 +99,31 @@ def _path_works(nic: Nic, peer: Peer) -> bool:
     return True
 
 
-def _swap(nic: Nic, peer: Peer, source: Memory, target: Memory, tag: int) -> tuple[_Leg, _Leg]:
-    """Each rank writes its source over the other's target. Both learn how our write went, and how theirs."""
+def _burst_arrives(nic: Nic, peer: Peer) -> bool:
+    """Sends enough packets for the port's counters to show a loss of 1%. Returns False if only the partner failed."""
+    size = nic.trial.size(_BURST_WRITE)
+    ours, theirs = _swap(nic, peer, nic.region(size), nic.region(size), tag=8, packets=FEWEST_PACKETS)
+    if ours.problem:
+        raise Mismatch(
+            f"single writes passed, and in a burst: {ours.problem}", error="LOSSY" if ours.unsent else "CORRUPT"
+        )
+    return not theirs.problem
+
+
+def _swap(nic: Nic, peer: Peer, source: Memory, target: Memory, tag: int, packets: int = 1) -> tuple[_Leg, _Leg]:
+    """Writes our source over the partner's target, in at least so many packets. Returns how ours went, and theirs."""
     qps = [nic.connect(peer, Shape(sends=1, receives=1, cq=Cq(nic.port, 4))) for _ in range(2)]
     source.fill(Pattern(tag + peer.rank))
     work = write(cast(Region, source), peer.exchange(cast(Region, target).remote))
-    unsent = _complaint(lambda: qps[peer.rank].run(work))
+    qp, deadline = qps[peer.rank], time.monotonic() + _BURST_S
+
+    def send() -> None:
+        for _ in range(0, packets, -(-cast(Region, source).size // qp.mtu)):
+            qp.run(work)
+            if time.monotonic() > deadline:
+                return
+
+    unsent = _complaint(send)
     their_unsent = peer.exchange(unsent)
     wrong = _complaint(lambda: target.expect(Pattern(tag + 1 - peer.rank), f"the target on {nic.port.address.name}"))
     return _Leg(unsent, peer.exchange(wrong)), _Leg(their_unsent, wrong)
@@ -112,7 +138,7 @@ def _complaint(step: Callable[[], object]) -> str:
 
 
 def _gpu_regions(nic: Nic, on_gpu: Allocate, size: int) -> tuple[Memory, Memory, str]:
-    """Where they are refused, host memory takes their place, so that the partner's GPU is still tried."""
+    """Returns two regions on the GPU. If it refuses them, host memory serves, so that the other GPU is still tried."""
     try:
         with falls_back("the refusal is reported, and host memory takes its place"):
             return on_gpu(size), on_gpu(size), ""

@@ -1,0 +1,127 @@
+"""A sweep reads the counters around each round, and sends its bad ports through the ordinary diagnosis."""
+
+from collections import Counter
+
+import pytest
+from msgspec import msgpack
+
+from hva.model.diagnosis import Observation
+from hva.model.messages import JobResult, ReadCounters, RunExperiment
+from hva.model.result import Result
+from support.scripted_fleet import WHOLE, Scripted, errors
+
+BAD = "n1/mlx5_1"
+LOST = Result("fail", "a write ended with RETRY_EXC_ERR", failed_by="comparison", error="LOST")
+DEAD = {"transfer": "loses all", "other GID": "fails", "default class": "untried"}
+
+
+def fabric(bad=(BAD,), *, fails=True, rises=None, seen=()):
+    """A test with a `bad` port `fails`, and raises the counters `rises(port)`. Experiments there see `seen`."""
+
+    class Fabric(Scripted):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.counters, self.batches = Counter(), 0
+
+        def run(self, jobs):
+            return [
+                self._read(job) if isinstance(job.task, ReadCounters) else super(Fabric, self).run([job])[0]
+                for job in jobs
+            ]
+
+        def _read(self, job):
+            ports = [f"{job.slot.host}/{nic}" for nic in job.task.ports]
+            counters = {
+                port: {name: self.counters[port, name] for name in ("link_downed", "packet_seq_err")} for port in ports
+            }
+            return JobResult(0, Result("pass"), msgpack.encode(counters))
+
+        def run_groups(self, groups):
+            workers = [job.slot for jobs in groups for job in jobs]
+            assert len(set(workers)) == len(workers)
+            self.batches += bool(groups)
+            return [[self._answer(jobs)] * len(jobs) for jobs in groups]
+
+        def _answer(self, jobs):
+            ports, task = [f"{job.slot.host}/{job.slot.placement.hca}" for job in jobs], jobs[0].task
+            touched = any(port in bad for port in ports)
+            if isinstance(task, RunExperiment):
+                observation = Observation(dict(seen).get(task.name, "works") if touched else "works", "details")
+                return JobResult(0, Result("pass"), msgpack.encode(observation))
+            self.counters.update((port, name) for port in ports if touched and rises for name in rises(port))
+            return JobResult(0, LOST if touched and fails else Result("pass"))
+
+    return Fabric
+
+
+def resends(port):
+    return ["packet_seq_err"]
+
+
+@pytest.mark.parametrize(
+    ("seen", "cause"),
+    [
+        (DEAD, "path-dead"),
+        (DEAD | {"other GID": "works"}, "gid-unreachable"),
+        (DEAD | {"default class": "works"}, "traffic-class-dropped"),
+        ({"transfer": "loses large"}, "path-mtu"),
+        ({"transfer": "corrupts"}, "path-corrupts-data"),
+        ({"retransmission": "loses many"}, "packet-loss"),
+        ({"port": "down"}, "port-down"),
+        ({"loopback": "fails"}, "nic-broken"),
+        ({}, "port-fails-with-all"),
+    ],
+)
+def test_a_bad_port_gets_the_cause_that_the_rules_find(sweep, seen, cause):
+    report = sweep(*4 * [WHOLE], session=fabric(seen=seen))
+    assert (errors(report), report.fleet.exclude) == ({(BAD, cause)}, "n1")
+
+
+@pytest.mark.parametrize(
+    ("seen", "found"), [(DEAD, ("n0/mlx5_1 and n1/mlx5_1", "path-dead")), ({"port": "down"}, (BAD, "port-down"))]
+)
+def test_of_two_hosts_only_the_diagnosis_can_single_out_a_port(sweep, seen, found):
+    assert errors(sweep(WHOLE, WHOLE, session=fabric(seen=seen))) == {found}
+
+
+@pytest.mark.parametrize("hosts", [2, 5])
+def test_a_link_that_goes_down_is_named_alone(sweep, hosts):
+    flaps = fabric(rises=lambda port: ["packet_seq_err", *["link_downed"] * (port == BAD)])
+    assert errors(sweep(*hosts * [WHOLE], session=flaps)) == {(BAD, "link-flap")}
+
+
+def test_every_lossy_port_is_named_however_many_there_are(sweep):
+    bad = {f"n{host}/mlx5_{host % 2}" for host in range(0, 120, 3)}
+    report = sweep(
+        *120 * [WHOLE], session=fabric(bad, fails=False, rises=resends, seen={"retransmission": "loses many"})
+    )
+    assert errors(report) == {(port, "packet-loss") for port in bad}
+
+
+def test_the_diagnoses_of_many_ports_run_side_by_side(sweep):
+    bad = {f"n{host}/mlx5_0" for host in range(0, 70, 7)}
+    sweep(*70 * [WHOLE], session=fabric(seen=DEAD))
+    for_one = sweep.session.batches
+    assert errors(sweep(*70 * [WHOLE], session=fabric(bad, seen=DEAD))) == {(port, "path-dead") for port in bad}
+    assert sweep.session.batches < 2 * for_one
+
+
+@pytest.mark.parametrize(
+    ("bad", "seen", "warned"),
+    [
+        ([BAD], "works", []),
+        ([BAD], "retransmits", [BAD]),
+        ([f"n{host}/mlx5_{nic}" for host in range(8) for nic in (0, 1)], "retransmits", ["the fabric"]),
+    ],
+    ids=["another job's retransmissions", "slight loss", "a shared fabric"],
+)
+def test_retransmissions_that_are_few_or_not_ours_fail_nothing(sweep, bad, seen, warned):
+    report = sweep(*8 * [WHOLE], session=fabric(bad, fails=False, rises=resends, seen={"retransmission": seen}))
+    assert (report.verdict, [each.part for each in report.findings if each.cause == "packet-loss"]) == ("PASS", warned)
+
+
+def test_loss_that_could_not_be_looked_for_is_listed(sweep):
+    assert (
+        sweep(WHOLE, WHOLE, session=Scripted).fleet.untested["packet loss: hva found no counter of it"]
+        == "n[0-1]/mlx5_0,mlx5_1"
+    )

@@ -1,0 +1,147 @@
+"""The real planner and blame, over simulated ports that die, flap and lose packets while the sweep runs."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hva.fleet.findings import crossing_attributions, path_attributions
+from hva.fleet.matrix import assign_blame
+from hva.fleet.planner import MOST_ROUNDS
+from support.fleet import ports_of, swept
+
+
+@dataclass(frozen=True)
+class Fault:
+    flow: str = "lost"
+    # Whether it spoils what the port sends, what it receives, or both.
+    ways: str = "sr"
+    # How many of the port's transfers work first. A pair test has two, so it may die in the middle of one.
+    lifetime: int = 0
+    # For a port that flaps: whether it is down, for each of its transfers in turn.
+    down: tuple[bool, ...] = ()
+    # Its host counts the times that its link goes down.
+    counted: bool = False
+
+
+class Fabric:
+    """Plays the faults, and notes which of them have shown."""
+
+    def __init__(self, faults):
+        self.faults, self._transfers, self._fell = faults, Counter(), set()
+        # The partners with which each port has spoiled a transfer.
+        self.spoiled = {}
+
+    def transfer(self, sender, receiver):
+        flow = "works"
+        for port, partner, way in ((sender, receiver, "s"), (receiver, sender, "r")):
+            number, fault = self._transfers[port], self.faults.get(port)
+            self._transfers[port] += 1
+            down = fault and (not fault.down or fault.down[number % len(fault.down)])
+            if down and way in fault.ways and number >= fault.lifetime:
+                flow = fault.flow
+                self.spoiled.setdefault(port, set()).add(partner)
+                self._fell |= {port} if fault.counted else set()
+        return flow
+
+    def sweep(self, ports, **options):
+        def read_counters(schedule, pairs):
+            for port in self._fell:
+                schedule.matrix.mark_bad(port)
+
+        schedule = swept(ports, self.transfer, after_round=read_counters, **options)
+        return schedule, [*path_attributions(schedule.matrix, {}), *crossing_attributions(schedule, {})]
+
+
+def named_by(found, ports):
+    """Returns the ports that each finding names, by themselves or by their host, switch or rail."""
+
+    def names(part, port):
+        return part == port.part or str(part) in (port.host, f"switch {port.group}", f"rail {port.rail}")
+
+    return [{port for port in ports for part in each.finding.parts if names(part, port)} for each in found]
+
+
+WAYS = st.sampled_from(["s", "r", "sr"])
+LASTING = st.builds(Fault, st.sampled_from(["lost", "large-lost", "corrupt", "lossy"]), WAYS, st.integers(0, 12))
+PATTERNS = st.lists(st.booleans(), min_size=2, max_size=24).map(tuple)
+FLAPPING = st.builds(Fault, down=PATTERNS, counted=st.just(True))
+# Only the pair tests can show these. Several on one rail could fail with a healthy port alone, and so frame it.
+UNCOUNTED = st.builds(Fault, st.sampled_from(["lost", "lossy"]), WAYS, down=PATTERNS)
+
+
+@st.composite
+def fleets(draw):
+    """Any number of ports are dead, lossy, dying or flapping, and one on each rail may be so only now and then."""
+    rails = draw(st.integers(1, 2))
+    ports = ports_of(draw(st.integers(2, 20)), rails, leaf=draw(st.sampled_from([0, 0, 1, 2, 3, 8])))
+    faults = draw(
+        st.dictionaries(st.sampled_from(ports), LASTING | FLAPPING, max_size=draw(st.sampled_from([1, 3, 40])))
+    )
+    for rail in range(rails):
+        faults |= draw(st.dictionaries(st.sampled_from(ports[rail::rails]), UNCOUNTED, max_size=1))
+    return ports, faults
+
+
+@settings(max_examples=400, deadline=None)
+@given(fleets(), st.integers(0, 99), st.booleans())
+def test_no_healthy_part_is_blamed_alone_and_no_bad_port_is_missed(fleet, seed, all_pairs):
+    ports, faults = fleet
+    fabric = Fabric(faults)
+    schedule, found = fabric.sweep(ports, seed=seed, all_pairs=all_pairs and len(ports) < 12)
+    for each, named in zip(found, named_by(found, ports), strict=True):
+        assert named & fabric.spoiled.keys(), each.finding
+        assert any(part.kind in ("nic", "host") for part in each.finding.parts), each.finding
+        if [part.kind for part in each.finding.parts] == ["host"]:
+            assert named <= fabric.spoiled.keys(), each.finding
+    # A brief failure with a partner that is bad too looks just like the partner's own.
+    shown = {
+        port
+        for port, partners in fabric.spoiled.items()
+        if not faults[port].down or faults[port].counted or partners - faults.keys()
+    }
+    dead = {port for port, fault in faults.items() if not fault.lifetime and not fault.down}
+    # The report lists a port as not tested if its only partners had their links go down.
+    unjudged = set(assign_blame(schedule.matrix).unjudged)
+    assert all(faults[each.partner].counted for port in unjudged for each in schedule.matrix.recent_failures(port))
+    assert shown | dead <= unjudged.union(*named_by(found, ports))
+    assert schedule.round_count <= MOST_ROUNDS + len(ports) * all_pairs
+
+
+@pytest.mark.parametrize(("hosts", "leaf"), [(3, 0), (4, 0), (7, 0), (8, 2), (24, 8)])
+@pytest.mark.parametrize("ways", ["s", "r", "sr"])
+def test_a_port_that_dies_during_any_of_its_transfers_is_named_alone(hosts, leaf, ways):
+    ports = ports_of(hosts, leaf=leaf)
+    for port in ports[:8]:
+        for lifetime in range(3):
+            schedule, found = Fabric({port: Fault(ways=ways, lifetime=lifetime)}).sweep(ports)
+            assert [each.finding.part for each in found] == [str(port)]
+            assert schedule.round_count <= 7
+
+
+@pytest.mark.parametrize(("hosts", "leaf"), [(3, 0), (4, 0), (16, 0), (16, 4)])
+@pytest.mark.parametrize("tests_down", [1, 2, 3])
+def test_a_port_that_keeps_flapping_is_named_alone_without_any_counter(hosts, leaf, tests_down):
+    ports, rng = ports_of(hosts, leaf=leaf), random.Random(tests_down)
+    for port in ports:
+        down = [False] * 2 + [True] * 2 * tests_down + [rng.random() < 0.3 for _ in range(60)]
+        _, found = Fabric({port: Fault(down=tuple(down))}).sweep(ports)
+        assert [each.finding.part for each in found] == [str(port)]
+
+
+def test_one_brief_failure_names_both_ports_unless_a_counter_shows_whose_link_fell():
+    ports, once = ports_of(4), (True,) + (False,) * 99
+    [both] = Fabric({ports[1]: Fault(down=once)}).sweep(ports)[1]
+    assert (both.finding.part, "at times" in both.finding.summary) == ("n0/nic0 and n1/nic0", True)
+    for fleet in (ports, ports[:2]):
+        [one] = Fabric({ports[1]: Fault(down=once, counted=True)}).sweep(fleet)[1]
+        assert one.finding.part == "n1/nic0"
+
+
+def test_a_port_that_dies_between_rails_is_no_missing_route():
+    ports = ports_of(4, rails=2)
+    _, found = Fabric({ports[3]: Fault(lifetime=4)}).sweep(ports, cross_rail=True)
+    assert [each.finding.part for each in found] == ["n1/nic1"]
