@@ -12,7 +12,7 @@ from hva import check
 from hva.drivers.table import Table
 from hva.kit.faults import flip_bit
 from hva.kit.gpu import Gpu
-from hva.kit.gpu.peers import for_each_pair, peer_pairs
+from hva.kit.gpu.pairs import for_each_pair, peer_pairs
 from hva.kit.needs import need
 from hva.kit.patterns import Pattern
 from hva.agent import worker

@@ -3,7 +3,8 @@
 from hva.drivers.errors import LibraryError
 from hva.kit.experiments import experiment
 from hva.kit.gpu import Gpu
-from hva.kit.gpu.peers import accessible, reach
+from hva.kit.gpu.pairs import accessible
+from hva.kit.gpu.peers import reach
 from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import Pattern
 from hva.model.diagnosis import Observation

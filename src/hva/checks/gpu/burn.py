@@ -11,8 +11,8 @@ from hva.kit.faults import drop, flip_bit
 from hva.kit.gpu import Gpu
 from hva.kit.gpu.fixture import gpu_name
 from hva.kit.gpu.memtest import MemoryUnderTest
-from hva.kit.gpu.needs import a_peer, kernels, peers_of
-from hva.kit.gpu.peers import reach
+from hva.kit.gpu.needs import a_peer, kernels
+from hva.kit.gpu.peers import peers_of, reach
 from hva.kit.patterns import TAGS, Pattern
 from hva.kit.verbs import Nic, write
 from hva.kit.verbs.nic import USABLE_NIC

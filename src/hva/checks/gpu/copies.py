@@ -5,8 +5,8 @@ from collections.abc import Callable
 from hva.kit.check import check
 from hva.kit.faults import Fault, drop, flip_bit, overrun, shift, shorten
 from hva.kit.gpu import Buffer, Gpu, Stream
-from hva.kit.gpu.needs import a_peer, peers_of
-from hva.kit.gpu.peers import reach
+from hva.kit.gpu.needs import a_peer
+from hva.kit.gpu.peers import peers_of, reach
 from hva.kit.gpu.timers import time_blocking_copy, time_queued_copy
 from hva.kit.meter import Meter
 from hva.kit.patterns import POISON, ZEROS, Fill, Pattern

@@ -13,10 +13,11 @@ from hva.kit.faults import drop, fail, flip_bit, lie
 from hva.kit.gpu import Buffer, Gpu
 from hva.kit.gpu.buffers import with_guards
 from hva.kit.gpu.exercise import read_then_overwrite
-from hva.kit.gpu.exported import ipc_handle, open_ipc
-from hva.kit.gpu.fixture import fitting
-from hva.kit.gpu.flags import alloc_flagged
-from hva.kit.gpu.needs import a_peer, a_second_process, can_access, kernels, peers_of
+from hva.kit.gpu.finegrained import alloc_flagged
+from hva.kit.gpu.ipc import ipc_handle, open_ipc
+from hva.kit.gpu.needs import a_peer, a_second_process, kernels
+from hva.kit.gpu.peers import can_access, peers_of
+from hva.kit.gpu.room import fitting
 from hva.kit.meter import Meter
 from hva.kit.outcomes import NotCovered
 from hva.kit.patterns import GUARD_SIZE, Pattern, render

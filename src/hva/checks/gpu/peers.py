@@ -6,9 +6,9 @@ from functools import partial
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit, lie, shorten
 from hva.kit.gpu import Buffer, Gpu, indices
+from hva.kit.gpu.finegrained import coherent
 from hva.kit.gpu.flags import (
     Spinner,
-    coherent,
     expect_soon,
     expect_woken,
     stream_values,
@@ -18,7 +18,8 @@ from hva.kit.gpu.flags import (
     write_value,
 )
 from hva.kit.gpu.needs import kernels, operation
-from hva.kit.gpu.peers import accessible, every_pair, for_each_pair, mutual, pairs_that, peer_pairs, reach, with_atomics
+from hva.kit.gpu.pairs import accessible, every_pair, for_each_pair, mutual, pairs_that, peer_pairs, with_atomics
+from hva.kit.gpu.peers import reach
 from hva.kit.meter import Meter
 from hva.kit.outcomes import expect_equal
 from hva.kit.patterns import ZEROS, Pattern

@@ -11,7 +11,7 @@ from hva.kit.faults import drop, fail, lie
 from hva.kit.gpu import Buffer, Gpu, Stream
 from hva.kit.gpu.buffers import with_guards
 from hva.kit.gpu.exercise import KERNEL_FAULTS, expect_kernels_to_use
-from hva.kit.gpu.flags import fine_grained, fine_grained_memory, large_bar
+from hva.kit.gpu.finegrained import fine_grained, fine_grained_memory, large_bar
 from hva.kit.gpu.needs import advertises, kernels
 from hva.kit.gpu.virtual import not_null
 from hva.kit.outcomes import expect_equal

@@ -9,8 +9,8 @@ from hva.kit.faults import drop, fail, flip_bit, lie, shorten
 from hva.kit.gpu import Buffer, Gpu
 from hva.kit.gpu.buffers import with_guards
 from hva.kit.gpu.exercise import read_then_overwrite
-from hva.kit.gpu.fixture import fitting
 from hva.kit.gpu.needs import a_second_process, kernels
+from hva.kit.gpu.room import fitting
 from hva.kit.gpu.virtual import Shared, Sharing, Vmm, descriptor_handles, fabric_handles, virtual_memory
 from hva.kit.meter import Meter
 from hva.kit.outcomes import NotCovered

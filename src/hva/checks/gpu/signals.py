@@ -7,13 +7,11 @@ from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit, lie
 from hva.kit.gpu import Gpu, indices
 from hva.kit.gpu.buffers import copy_between
+from hva.kit.gpu.finegrained import fine_grained, fine_grained_memory, large_bar
 from hva.kit.gpu.flags import (
     Spinner,
     expect_still_waiting,
     expect_woken,
-    fine_grained,
-    fine_grained_memory,
-    large_bar,
     set_value,
     stream_values,
     value_of,

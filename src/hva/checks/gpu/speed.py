@@ -4,7 +4,7 @@ from hva.kit.check import check
 from hva.kit.faults import drop, flip_bit, shorten
 from hva.kit.gpu import Gpu, Stream
 from hva.kit.gpu.needs import kernels
-from hva.kit.gpu.peers import for_each_pair, peer_pairs
+from hva.kit.gpu.pairs import for_each_pair, peer_pairs
 from hva.kit.gpu.timers import time_launches, time_queued, time_queued_copy
 from hva.kit.meter import Meter
 from hva.kit.patterns import POISON, ZEROS, Pattern

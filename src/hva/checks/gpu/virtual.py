@@ -12,12 +12,13 @@ from hva.kit.check import check
 from hva.kit.faults import Fault, drop, fail, flip_bit, lie
 from hva.kit.gpu import Buffer, Gpu
 from hva.kit.gpu.buffers import with_guards
+from hva.kit.gpu.dmabuf import export_dmabuf, exports_dmabuf, why_no_dmabuf
 from hva.kit.gpu.exercise import KERNEL_FAULTS, expect_kernels_to_use
-from hva.kit.gpu.exported import export_dmabuf, exports_dmabuf, why_no_dmabuf
-from hva.kit.gpu.fixture import fitting
 from hva.kit.gpu.flags import Spinner, set_value
-from hva.kit.gpu.needs import a_peer, capability, feature, kernels, peers_of, refusal, runs_on
+from hva.kit.gpu.needs import a_peer, capability, feature, kernels, refusal, runs_on
+from hva.kit.gpu.peers import peers_of
 from hva.kit.gpu.refusals import attempt, likely_cause, why_dmabuf_is_optional
+from hva.kit.gpu.room import fitting
 from hva.kit.gpu.virtual import (
     Vmm,
     descriptor_handles,

@@ -20,11 +20,10 @@ from hva.kit.outcomes import Mismatch, remember
 from hva.kit.patterns import GUARD_SIZE, POISON, Content, next_guard
 from hva.kit.trial import Fixture, Trial, warm
 from hva.model.spec import Unmet
-from hva.model.units import KiB, MiB, format_size
+from hva.model.units import MiB, format_size
 
 _RELEASE_AGAIN_S = 0.001
 
-_LEAST = 4 * KiB
 
 # The same value as in kernels/compute_unit.h.
 UNKNOWN_UNIT = 0xFFFFFFFF
@@ -287,17 +286,6 @@ class Gpu(Fixture):
         module = Module(self.backend, self.backend.module_load(self.image(unit)) if handle is None else handle, unit)
         self.defer(lambda: self.backend.module_unload(module.handle))
         return module
-
-
-def fitting(gpu: Gpu, wanted: int, copies: int, least: int = 0) -> int:
-    """Halves the size under `--max-bytes` until so many copies fit in half the free memory, but not below `least`."""
-    size = asked = max(gpu.trial.size(wanted) // 4 * 4, least, 4)
-    free = gpu.free_memory()
-    while size * copies > free // 2 and size // 2 >= max(least, _LEAST):
-        size = size // 8 * 4
-    if size < asked:
-        gpu.trial.note(f"scaled down to {format_size(size)}: GPU {gpu.ordinal} has {free // MiB} MiB free")
-    return size
 
 
 def gpu_name(gpu: Gpu, ordinal: int | None = None) -> str:

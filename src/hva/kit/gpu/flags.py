@@ -7,21 +7,16 @@ anything waits: an allocation, a free or the loading of a kernel may itself wait
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 from hva.drivers.call_hooks import in_flight, spared
 from hva.drivers.gpu.hipcuda.context import Context
-from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.inject.injector import active_injector, injects_declared_fault
-from hva.kit.gpu.buffers import Buffer, with_guards
+from hva.kit.gpu.buffers import Buffer
 from hva.kit.gpu.fixture import Gpu
-from hva.kit.gpu.needs import advertises, runs_on
+from hva.kit.gpu.needs import advertises
 from hva.kit.gpu.streams import Stream
 from hva.kit.outcomes import Mismatch
-from hva.kit.patterns import POISON, ZEROS, Content
-
-fine_grained_memory = advertises("has_fine_grain", "fine-grained memory", runs_on("hip"))
-large_bar = advertises("has_large_bar", "large BAR, so the CPU can't reach its memory", runs_on("hip"))
+from hva.kit.patterns import ZEROS
 
 _PATIENCE_S = 10.0
 _MOMENT_S = 0.005
@@ -34,25 +29,6 @@ _RUNNING, _FINISHED = 1, 2
 
 
 stream_values = advertises("stream_values", "streams that wait on memory")
-
-
-def alloc_flagged(gpu: Gpu, size: int, flag: Literal["fine_grained", "uncached"]) -> int:
-    """Returns new memory's address, for `backend.free`. CUDA has one kind of device memory, which NCCL uses instead."""
-    if gpu.api != "hip":
-        return gpu.backend.alloc(size)
-    return int(gpu.context.get("alloc_flagged", OUT, size, gpu.context.driver[flag]))
-
-
-def fine_grained(gpu: Gpu, size: int, content: Content = POISON) -> Buffer:
-    """Allocates HIP's device memory that stays coherent while a kernel runs. RCCL keeps its flags and FIFOs in it."""
-    return gpu.adopt("device", alloc_flagged(gpu, with_guards(size), "fine_grained"), size, content, gpu.backend.free)
-
-
-def coherent(gpu: Gpu, size: int, content: Content = POISON) -> Buffer:
-    """Allocates memory in which running kernels see a peer's stores: on the GPU if possible, or else on the host."""
-    if gpu.api == "hip" and not gpu.context.attribute("has_fine_grain"):
-        return gpu.pinned(size, content)
-    return fine_grained(gpu, size, content)
 
 
 def value_of(flag: Buffer) -> int:

@@ -5,8 +5,8 @@ import ctypes
 from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import LibraryError
 from hva.drivers.gpu.backend import Api, Feature
-from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.kit.gpu.fixture import Gpu
+from hva.kit.gpu.peers import peers_of
 from hva.kit.needs import Need, lacks_by_design, lacks_hardware, lacks_software, need
 from hva.model.spec import Unmet
 from hva.placement.scope import devices_of
@@ -123,25 +123,6 @@ def unless_advertised(gpu: Gpu, key: str, what: str) -> Unmet | None:
 def advertises(key: str, what: str, *after: Need) -> Need:
     """Requires a device attribute to be set. `what` completes "the device has no"."""
     return need(f"gpu.{key}", after=[hip_or_cuda, *after], key=key, what=what)(unless_advertised)
-
-
-def can_access(gpu: Gpu, one: int, other: int) -> bool:
-    """Asks the driver whether one GPU of this host can access another. It takes no context on either."""
-    driver = gpu.context.driver
-    return bool(driver.get("peer_query", OUT, driver.device(one), driver.device(other)))
-
-
-def peers_of(gpu: Gpu) -> list[int]:
-    """Returns the ordinals that this GPU can access, starting behind its own so that ranks spread out.
-
-    One that admits a single process is left out: it is its own worker's.
-    """
-    if gpu.api == "opencl":
-        return []
-    count = len(gpu.runtime.devices)
-    behind = [(gpu.ordinal + step) % count for step in range(1, count)]
-    others = [other for other in behind if not gpu.runtime.devices[other].exclusive]
-    return [other for other in others if can_access(gpu, gpu.ordinal, other)]
 
 
 @need("gpu.second_process", after=[hip_or_cuda])

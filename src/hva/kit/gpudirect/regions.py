@@ -6,7 +6,7 @@ from hva.drivers.call_hooks import spared
 from hva.drivers.verbs.constants import MLX5DV_REG_DMABUF_ACCESS_DATA_DIRECT, Access
 from hva.drivers.verbs.tables import MLX5
 from hva.kit.gpu import Buffer, Gpu, Stream
-from hva.kit.gpu.exported import export_dmabuf
+from hva.kit.gpu.dmabuf import export_dmabuf
 from hva.kit.gpudirect.routes import advertised_routes, allocate, export_of, why_unreachable
 from hva.kit.outcomes import NotCovered
 from hva.kit.patterns import POISON, Content

@@ -6,9 +6,9 @@ from pathlib import Path
 from hva.drivers.call_hooks import spared
 from hva.drivers.errors import DriverError
 from hva.drivers.verbs.tables import MLX5
-from hva.kit.gpu import Buffer, Gpu, exported
+from hva.kit.gpu import Buffer, Gpu, dmabuf
 from hva.kit.gpu.buffers import with_guards
-from hva.kit.gpu.flags import alloc_flagged
+from hva.kit.gpu.finegrained import alloc_flagged
 from hva.kit.gpu.needs import capability, hip_or_cuda, kernels, unless_advertised
 from hva.kit.gpu.virtual import Vmm
 from hva.kit.needs import Need, lacks_by_design, lacks_hardware, lacks_software, need
@@ -88,7 +88,7 @@ def why_unreachable(gpu: Gpu, domain: Domain, memory: Memory = "device", route: 
     return Unmet(lacks[0].kind, reason, by_design=all(lack.by_design for lack in lacks))
 
 
-def export_of(memory: Memory, route: Route) -> exported.Route:
+def export_of(memory: Memory, route: Route) -> dmabuf.Route:
     """Returns which call makes the dma-buf."""
     if route != "dmabuf_v1":
         return "v2_pcie"
@@ -126,8 +126,8 @@ def _why_no_route(gpu: Gpu, domain: Domain, memory: Memory, route: Route) -> Unm
         if not on_gpu:
             return _why_unpinnable(gpu, memory)
         return _why_no_peer_memory(gpu) or _why_nic_takes_none(gpu, domain, memory)
-    kind: exported.Memory = "device" if on_gpu else "managed" if memory == "managed" else "pinned"
-    unmet = exported.why_no_dmabuf(gpu, export_of(memory, route), kind) or why_no_dmabuf_registration(domain)
+    kind: dmabuf.Memory = "device" if on_gpu else "managed" if memory == "managed" else "pinned"
+    unmet = dmabuf.why_no_dmabuf(gpu, export_of(memory, route), kind) or why_no_dmabuf_registration(domain)
     if unmet:
         return unmet
     if gpu.api == "hip":

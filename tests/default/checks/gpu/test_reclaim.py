@@ -7,7 +7,7 @@ import pytest
 from hva.checks.gpu.shared_virtual import released_memory_comes_back
 from hva.kit.faults import drop
 from hva.kit.gpu import Gpu
-from hva.kit.gpu.fixture import fitting
+from hva.kit.gpu.room import fitting
 from hva.kit.gpu.virtual import Vmm
 from hva.model.units import GiB, MiB
 from support.gpu import on_gpu

@@ -8,8 +8,7 @@ from hva.drivers.gpu.backend import Memset
 from hva.drivers.gpu.sim import simulator
 from hva.kit.faults import drop, fail, flip_bit, overrun, reorder, shift, shorten
 from hva.kit.gpu import Gpu, indices
-from hva.kit.gpu.needs import peers_of
-from hva.kit.gpu.peers import reach
+from hva.kit.gpu.peers import peers_of, reach
 from hva.kit.patterns import POISON, Pattern
 from support.gpu import SIMULATORS, on_gpu
 

@@ -3,7 +3,7 @@
 from itertools import permutations
 
 from hva.gate.selection import time_limit
-from hva.kit.gpu.peers import nvlinks, pairs_lacking_access, pci_link, peer_pairs
+from hva.kit.gpu.pairs import nvlinks, pairs_lacking_access, pci_link, peer_pairs
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 from hva.model.topology import PciPath

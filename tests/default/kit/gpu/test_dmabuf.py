@@ -6,8 +6,8 @@ from hva.drivers.gpu import hsa
 from hva.drivers.gpu.sim import simulator
 from hva.kit.faults import drop, fail
 from hva.kit.gpu import Gpu
-from hva.kit.gpu.exported import export_dmabuf, why_no_dmabuf
-from hva.kit.gpu.flags import fine_grained
+from hva.kit.gpu.dmabuf import export_dmabuf, why_no_dmabuf
+from hva.kit.gpu.finegrained import fine_grained
 from hva.kit.gpu.virtual import Vmm
 from hva.kit.patterns import Pattern, render
 from support.gpu import SIMULATORS, on_gpu

@@ -1,4 +1,4 @@
-"""GPU memory that is exported: to another process by IPC handle, or to a NIC as a dma-buf."""
+"""GPU memory that is exported to a NIC as a dma-buf."""
 
 import ctypes
 import mmap
@@ -10,7 +10,7 @@ from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.kit.gpu.buffers import Buffer
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.gpu.needs import capability, hip_or_cuda, unless_advertised
-from hva.kit.gpu.virtual import not_null, open_descriptor
+from hva.kit.gpu.virtual import open_descriptor
 from hva.kit.needs import Need, lacks_by_design, lacks_hardware, lacks_software, need
 from hva.model.spec import Unmet
 from hva.model.units import round_up
@@ -21,22 +21,6 @@ Route = Literal["v1", "v2_pcie", "range"]
 Memory = Literal["device", "pinned", "managed"]
 
 _HSA_OPS = {"v1": "dmabuf_export.v1", "v2_pcie": "dmabuf_export.v2"}
-
-
-def ipc_handle(gpu: Gpu, base: int) -> bytes:
-    """Returns the handle of the allocation that starts at `base`."""
-    handle = bytes(gpu.context.get("ipc_export", OUT, base))
-    not_null(any(handle), "the call for an IPC handle")
-    return handle
-
-
-def open_ipc(gpu: Gpu, handle: bytes) -> int:
-    """Opens a handle and returns its address. The check or scope must end, closing it, before the exporter frees."""
-    context, driver = gpu.context, gpu.context.driver
-    record = driver.structs["ipc_handle"].from_buffer_copy(handle)
-    base = not_null(context.get("ipc_open", OUT, record, driver["ipc_enable_peer"]), "opening an IPC handle")
-    gpu.defer(lambda: context.call("ipc_close", base))
-    return base
 
 
 class Dmabuf(NamedTuple):
