@@ -67,7 +67,7 @@ def _barriers() -> Iterator[str]:
         few, many = in_turns(partial(seconds, FEW), partial(seconds, MANY), rounds=8)
     for ranks, samples in ((FEW, few), (MANY, many)):
         yield figure(f"a World barrier of {ranks} ranks", statistics.median(samples) * 1e3, "ms")
-    # A barrier is two messages for each rank but the first.
+    # Each rank but the first sends one message, and receives one.
     per_rank = [each / (MANY - 1) for each in many], [each / (FEW - 1) for each in few]
     yield ratio_figure(f"a barrier's time for each further rank, {MANY} / {FEW} ranks", *per_rank, at_most=1)
 

@@ -19,6 +19,7 @@ from hva.model.messages import (
     HostFactsUpdate,
     Job,
     JobResult,
+    PeerBroadcast,
     PeerExited,
     PeerMessage,
     Setup,
@@ -76,9 +77,11 @@ class _Supervisor:
                 return f"ended by {self._loop.caught.name}"
             if now >= deadline:
                 return "its --deadline-sec has passed"
-            self._loop.turn(min(deadline, self._next_beat, *(monitor.deadline for monitor in self._watched())) - now)
-            for monitor in [monitor for monitor in self._watched() if monitor.deadline <= time.monotonic()]:
-                monitor.expire()
+            due = min((monitor.deadline for monitor in self._watched()), default=math.inf)
+            self._loop.turn(min(deadline, self._next_beat, due) - now)
+            if due <= (later := time.monotonic()):
+                for monitor in [monitor for monitor in self._watched() if monitor.deadline <= later]:
+                    monitor.expire()
             self._leaving = [monitor for monitor in self._leaving if not monitor.gone]
             while self._held and not self._leaving:
                 self._obey(self._held.pop(0))
@@ -135,6 +138,9 @@ class _Supervisor:
                 monitor.start(message)
             case PeerMessage(job) | PeerExited(job) if job in self._busy:
                 self._busy[job].tell(message)
+            case PeerBroadcast(jobs, payload):
+                for job in self._busy.keys() & jobs:
+                    self._busy[job].tell(PeerMessage(job, 0, payload))
 
     def _report(self, message: JobResult | PeerMessage) -> None:
         if isinstance(message, JobResult):

@@ -6,6 +6,7 @@ from msgspec import Raw, Struct, msgpack
 
 from hva.kit.outcomes import Mismatch
 from hva.kit.trial import Fixture, Trial
+from hva.model.messages import EVERYONE
 from hva.model.spec import GroupKind
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class World(Fixture):
         return [_decode(given, value, kind) for given in self._gather("allgather", _encode(value))]
 
     def _gather(self, operation: str, value: _Value | None) -> list[_Value]:
-        """Returns the values of the ranks that gave one. Rank 0 collects and returns them: two messages a rank."""
+        """Returns the values of the ranks that gave one. Rank 0 collects them, and sends them to all."""
         link, values = self._link, [value] if value else []
         if link is None:
             return values
@@ -80,9 +81,7 @@ class World(Fixture):
                     f"rank {rank} of the group called {theirs.operation}() where rank 0 called {operation}()"
                 )
             values += [theirs.value] if theirs.value else []
-        answer = msgpack.encode(values)
-        for rank in range(1, self.size):
-            link.send(rank, answer)
+        link.send(EVERYONE, msgpack.encode(values))
         return values
 
 

@@ -13,7 +13,7 @@ from hva.launch.links import Links
 from hva.launch.starting import start_hosts
 from hva.model.errors import LaunchError
 from hva.model.facts import HostFacts
-from hva.model.messages import HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage
+from hva.model.messages import EVERYONE, HostFactsUpdate, Job, JobResult, PeerBroadcast, PeerExited, PeerMessage
 from hva.model.result import Result
 from hva.model.settings import Settings
 
@@ -168,9 +168,19 @@ class Session:
             self._done[job.number] = done = replace(message, result=replace(message.result, rank=job.slot.rank))
             if group:
                 self._announce_exit(group, job, done.result)
-        elif job and group and isinstance(message, PeerMessage) and 0 <= message.member < job.group_size:
+        elif job and group and isinstance(message, PeerMessage):
+            self._relay(group, job, message)
+
+    def _relay(self, group: _Group, sender: Job, message: PeerMessage) -> None:
+        if message.member == EVERYONE:
+            by_host: dict[str, list[int]] = {}
+            for job in group.jobs[1:]:
+                by_host.setdefault(job.slot.host, []).append(job.number)
+            for host, numbers in by_host.items():
+                self._links.send(host, PeerBroadcast(numbers, message.payload))
+        elif 0 <= message.member < sender.group_size:
             receiver = group.jobs[message.member]
-            self._links.send(receiver.slot.host, PeerMessage(receiver.number, job.member, message.payload))
+            self._links.send(receiver.slot.host, PeerMessage(receiver.number, sender.member, message.payload))
 
     def _announce_exit(self, group: _Group, job: Job, result: Result) -> None:
         """Tells the members that may wait for this one, and all of them of the first failure.

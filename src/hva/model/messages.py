@@ -12,6 +12,8 @@ from hva.model.settings import Backend, Settings
 
 # A worker's end of its channel. It is far from the low numbers that a careless check or driver may write to.
 RESULT_DESCRIPTOR = 60
+# As the receiver of a PeerMessage: all other members of the group.
+EVERYONE = -1
 
 
 class ReadMachine(Struct, tag=True):
@@ -153,7 +155,15 @@ class PeerMessage(Struct, tag=True):
     """
 
     job: int
+    # Member 0 may give EVERYONE.
     member: int
+    payload: bytes
+
+
+class PeerBroadcast(Struct, tag=True):
+    """Member 0's message for these jobs of one host, which crosses the network once."""
+
+    jobs: list[int]
     payload: bytes
 
 
@@ -171,7 +181,7 @@ class Hello(Struct, tag=True):
     version: str
 
 
-ToSupervisor = Setup | HostFactsUpdate | Job | PeerMessage | PeerExited
+ToSupervisor = Setup | HostFactsUpdate | Job | PeerMessage | PeerBroadcast | PeerExited
 FromSupervisor = Hello | JobResult | PeerMessage
 ToWorker = HostFactsUpdate | Job | PeerMessage | PeerExited
 FromWorker = JobResult | PeerMessage
