@@ -24,6 +24,7 @@ from hva.model.facts import HostFacts
 from hva.model.fleet import BANDWIDTH, GPU_MEMORY_CHECK, PAIR_CHECKS
 from hva.model.messages import AskMachine, DetectGpus, ReadCounters, ReadMachine
 from hva.model.metric import Link, Metric, Receipt
+from hva.model.parts import Part
 from hva.model.spec import Unmet
 from hva.placement.scope import expected_runtime
 from support.sysfs import node
@@ -39,7 +40,7 @@ def answer(task, trial):
         gpus = {gpu.bdf: NvmlGpu(serial=f"N-{index}") for index, gpu in enumerate(trial.facts.topology.gpus)}
         return msgspec.json.encode(Nvml(gpus=gpus))
     if isinstance(task, ReadCounters):
-        return {f"{trial.facts.name}/{port}": {"packet_seq_err": 0} for port in task.ports}
+        return {Part("nic", trial.facts.name, port): {"packet_seq_err": 0} for port in task.ports}
     if not isinstance(task, ReadMachine):
         return real_answer(task, trial)
     host = trial.facts.name

@@ -2,6 +2,7 @@
 
 from hva.model.environment import Affinity, Environment, GpuDevice, RdmaDevice
 from hva.model.metric import Link, Metric, Receipt
+from hva.model.parts import Part
 from hva.model.result import Finding, Result
 from support.own_reports import entry, report
 
@@ -53,6 +54,7 @@ def fleet(count, faulty=("node0007",)):
         Finding(
             part=f"{host}/mlx5_3", cause="path-mtu", severity="error", evidence="observed", checks=("vat_rdma_write",),
             summary="packets above 1024 B are lost", remedy="raise the switch ports' MTU",
+            parts=(Part("nic", host, "mlx5_3"),),
         )
         for host in faulty
     )  # fmt: skip

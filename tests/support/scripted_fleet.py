@@ -9,7 +9,13 @@ from hva.model.result import Result
 from hva.model.spec import CheckSpec, Unmet
 from support.sysfs import node
 
-PAIR = CheckSpec(id=HOST_MEMORY_CHECK, category="fleet/pair", parts=("nic",), group="pair")
+PAIR = CheckSpec(
+    id=HOST_MEMORY_CHECK,
+    category="fleet/pair",
+    parts=("nic",),
+    uses=frozenset({"nic", "path", "traffic"}),
+    group="pair",
+)
 WHOLE = node(gpus=2).facts()
 
 

@@ -10,6 +10,7 @@ from hva.machine.files import Root
 from hva.machine.network import INTERFACES
 from hva.model.diagnosis import Counters
 from hva.model.facts import HostFacts
+from hva.model.parts import Part
 from hva.placement.fabric import NicPort, all_rails
 from hva.placement.scope import gpus_of
 
@@ -24,10 +25,10 @@ def read_counters(root: Root, facts: HostFacts, ordinals: Sequence[int], ports: 
     counters: Counters = {}
     with in_flight("a read of sysfs"):
         for gpu in gpus:
-            counters[f"{facts.name}/GPU {gpu.bdf}"] = _of_card(root, gpu.bdf) | nvidia.get(gpu.bdf, {})
+            counters[Part("gpu", facts.name, gpu.bdf)] = _of_card(root, gpu.bdf) | nvidia.get(gpu.bdf, {})
         for rail in all_rails(facts.topology):
             if str(rail) in ports:
-                counters[f"{facts.name}/{rail}"] = _of_port(root, rail) | _of_card(root, rail.nic.bdf)
+                counters[Part("nic", facts.name, str(rail))] = _of_port(root, rail) | _of_card(root, rail.nic.bdf)
     return counters
 
 

@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from hva.model.diagnosis import Observation, Seen
+from hva.model.parts import Part, path_between
 from hva.model.result import Result
-from hva.model.spec import CheckSpec
+from hva.model.spec import CheckSpec, Unmet, Use
 from hva.model.topology import Gid
-
-# What a check works on. `path`: the fabric between two NICs. `peers`: the links between a host's GPUs.
-Use = Literal["nic", "gpu", "path", "peers", "gpudirect"]
 
 
 class Experiment(NamedTuple):
-    """checks/experiments carries it out."""
+    """The description of an experiment. Its code is in checks/experiments."""
 
     does: str
     # What can't be the cause if it works.
@@ -60,71 +58,51 @@ class End:
 
     host: str
     nic: str | None = None
+    # Its PCI address, or its ordinal.
     gpu: str | None = None
     gid: Gid | None = None
-    # The names of all the host's NICs.
-    nics: tuple[str, ...] = ()
     api: str = ""
 
     @property
-    def nic_part(self) -> str:
-        return f"{self.host}/{self.nic}" if self.nic else self.host
+    def nic_part(self) -> Part:
+        return Part("nic", self.host, self.nic) if self.nic else Part("host", self.host)
 
     @property
-    def gpu_part(self) -> str:
-        return f"{self.host}/{self.gpu}" if self.gpu else self.host
+    def gpu_part(self) -> Part:
+        return Part("gpu", self.host, self.gpu) if self.gpu else Part("host", self.host)
 
 
 @dataclass(frozen=True)
 class Case:
+    """A failed check, with what the experiments have shown so far."""
+
+    spec: CheckSpec
     uses: frozenset[Use]
-    # What the rules' symptoms are matched against: see `signature_of`.
-    signature: str
-    reason: str
+    # The failures that the rules' triggers look at. The one that came first gives the finding its reason.
+    failures: Sequence[Result]
     # One, or the two of a pair. The one that failed first comes first.
     ends: Sequence[End]
     # False if a need was broken, so that the check never ran. No experiment could either.
     started: bool = True
-    # Of the vendor's bug that the check declares for this symptom.
+    # The ticket of the vendor's bug that the check declares for this failure.
     ticket: str | None = None
     observations: dict[Question, Observation] = field(default_factory=dict)
 
     @property
-    def path(self) -> str:
-        return path_between(*(end.nic_part for end in self.ends))
+    def path(self) -> Part:
+        return path_between(self.ends[0].nic_part, self.ends[-1].nic_part)
 
 
-def path_between(*ports: str) -> str:
-    return " <-> ".join(sorted(ports))
-
-
-def uses_of(spec: CheckSpec) -> frozenset[Use]:
-    gpu, nic = "gpu" in spec.parts, "nic" in spec.parts
-    used: dict[Use, bool] = {
-        "gpu": gpu,
-        "nic": nic,
-        "path": nic and spec.group == "pair",
-        "peers": any(need.startswith(("gpu.peer", "gpu.pairs")) for need in spec.needs),
-        "gpudirect": any(need.startswith("gpudirect.") for need in spec.needs),
-    }
-    return frozenset(use for use in used if used[use])
-
-
-def sends_data(spec: CheckSpec) -> bool:
-    """Only a check that sends can be proven to catch a fault in a send."""
-    return any("(post_send" in fault.label for fault in spec.faults)
-
-
-def signature_of(spec: CheckSpec, failures: Sequence[Result]) -> str:
-    """A line for each failure: `HOW CATEGORY ID: CALL ERROR REASON`."""
-    return "\n".join(
-        f"{each.synth or each.failed_by} {spec.category} {spec.id}: {each.call} {each.error} {each.reason}"
-        for each in failures
-    )
+def unstarted_case(spec: CheckSpec, unmet: Unmet, end: End) -> Case:
+    """Returns the case of a check that could not start, about the one device whose need is broken."""
+    uses = spec.uses & {"gpu", "nic"}
+    if len(uses) == 2:
+        uses -= {"nic" if unmet.of_the_gpu else "gpu"}
+    return Case(spec, uses, [unmet.as_result()], [end], started=False)
 
 
 def observation_of(failure: Result) -> Observation:
-    """Of an experiment that ended without saying what it saw."""
+    """Returns the observation of an experiment that ended without giving one."""
     seen: Seen = "fails"
     if failure.outcome != "fail" or failure.synth == "missing" or failure.failed_by == "exception":
         seen = "untried"

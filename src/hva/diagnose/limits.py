@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hva.diagnose.table import finding
 from hva.model.facts import HostFacts
+from hva.model.parts import Part
 from hva.model.result import Finding, Result
 from hva.model.settings import Config
 from hva.model.units import GiB, MiB
@@ -54,7 +55,8 @@ def limit_finding(facts: HostFacts, failure: Result) -> Finding | None:
     last_words = failure.output if failure.synth == "crash" or facts.runtime.simulated else ""
     if failure.failed_by == "partner" or not (limit := limit_reached(facts.limits, f"{failure.reason}\n{last_words}")):
         return None
-    return finding("process-limit", f"hva on {facts.name}", f"{limit}, and ran out: {failure.reason}", "hypothesis")
+    part = Part("run", device=f"hva on {facts.name}")
+    return finding("process-limit", part, f"{limit}, and ran out: {failure.reason}", "hypothesis")
 
 
 def slow_start(config: Config) -> str:

@@ -1,13 +1,13 @@
 """Applies the rules to a case. It asks for one experiment at a time, and only for those that a rule turns on."""
 
-import re
 from typing import NamedTuple
 
 from hva.diagnose.case import EXPERIMENTS, Case, End, Question
-from hva.diagnose.rule import BACK, Rule
+from hva.diagnose.rule import ANY, BACK, Rule
 from hva.diagnose.rules import RULES
 from hva.diagnose.table import finding
 from hva.model.diagnosis import Observation
+from hva.model.parts import Part, combination
 from hva.model.result import Finding
 
 UNKNOWN = "unknown"
@@ -22,21 +22,22 @@ class Conclusion(NamedTuple):
 
     @property
     def reproduced(self) -> bool:
-        """An experiment has shown the fault again."""
+        """Tells whether an experiment has shown the fault again."""
         return bool(self.rule and self.rule.seen)
 
 
 def next_step(case: Case) -> Question | Conclusion:
-    """The caller answers a question in `case.observations`, and asks again."""
+    """Returns the conclusion, or a question. The caller puts its answer in `case.observations`, and calls again."""
+    own = [each for each in case.failures if each.failed_by != "partner"]
     for rule in RULES:
         if rule.on not in case.uses or (rule.seen and not case.started):
             continue
-        if re.search(rule.symptom.pattern, case.signature, re.MULTILINE):
+        if rule.trigger is ANY or any(rule.trigger.matches(case, each) for each in own):
             for index in range(len(case.ends)):
                 if step := _apply(rule, case, index):
                     return step
     return Conclusion(
-        _unknown(case) if case.started else finding("need-broken", _suspect(case), case.reason, "observed")
+        _unknown(case) if case.started else finding("need-broken", _suspect(case), case.failures[0].reason, "observed")
     )
 
 
@@ -63,15 +64,15 @@ def _apply(rule: Rule, case: Case, index: int) -> Question | Conclusion | None:
 
 
 def _concerns(state: Finding, rule: Rule, end: End) -> bool:
-    """What is wrong with one device explains nothing about another."""
-    part = state.part.removeprefix(end.host).removeprefix("/")
+    """Tells whether a host check's finding is about this end. One device's fault doesn't explain another's."""
+    part = state.parts[0]
     if rule.on in ("nic", "path"):
         # The part of `arp-flux` is a subnet.
-        return part in ("", end.nic, (end.nic or "").partition(":")[0]) or state.cause == "arp-flux"
-    if part.startswith("GPU "):
+        return part.device in ("", end.nic, end.nic_part.nic_name) or state.cause == "arp-flux"
+    if part.kind == "gpu":
         # A partition's address is its GPU's, with another function.
-        return rule.on == "peers" or end.gpu is None or part.partition(".")[0] == end.gpu.partition(".")[0]
-    return part.partition(":")[0] not in end.nics
+        return rule.on == "peers" or end.gpu is None or part.device.partition(".")[0] == end.gpu.partition(".")[0]
+    return part.kind != "nic"
 
 
 def _finding(rule: Rule, case: Case, index: int, observed: list[Observation], state: Finding | None) -> Finding:
@@ -79,32 +80,33 @@ def _finding(rule: Rule, case: Case, index: int, observed: list[Observation], st
     summary = rule.says.format(
         here=end.nic_part,
         there=case.ends[index - 1].nic_part,
-        reason=case.reason,
+        reason=case.failures[0].reason,
         state=state.summary if state else "",
         ticket=case.ticket,
         detail=details[0],
         last=details[-1],
     )
     if state:
-        return finding(rule.cause, state.part, summary, rule.evidence, remedy=state.remedy)
+        return finding(rule.cause, combination(state.parts), summary, rule.evidence, remedy=state.remedy)
     if rule.part:
-        return finding(rule.cause, f"{end.host}/{rule.part.format(ticket=case.ticket)}", summary, rule.evidence)
+        component = Part("component", end.host, rule.part.format(ticket=case.ticket))
+        return finding(rule.cause, component, summary, rule.evidence)
     parts = {
         "nic": end.nic_part,
         "gpu": end.gpu_part,
         "path": case.path,
-        "peers": f"{end.host}/{observed[0].part or 'GPUs'}" if observed else end.host,
-        "gpudirect": f"{end.nic_part} + {end.gpu}",
+        "peers": (observed[0].part or Part("component", end.host, "GPUs")) if observed else Part("host", end.host),
+        "gpudirect": combination([end.nic_part, end.gpu_part]),
     }
     return finding(rule.cause, parts[rule.on], summary, rule.evidence)
 
 
-def _suspect(case: Case) -> str:
+def _suspect(case: Case) -> Part:
     end = case.ends[0]
     if "path" in case.uses:
         return case.path
-    if "peers" in case.uses or not case.uses:
-        return end.host
+    if "peers" in case.uses or not case.uses & {"gpu", "nic"}:
+        return Part("host", end.host)
     return end.nic_part if "nic" in case.uses else end.gpu_part
 
 

@@ -4,18 +4,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from hva.diagnose.case import Case, End, Question, Use
+from hva.diagnose.case import Case, End, Question
 from hva.model.diagnosis import Seen
-from hva.model.result import Evidence
+from hva.model.result import Evidence, Result
+from hva.model.spec import Use
 
 # Follows an experiment's name if the other end is to run it.
 BACK = " back"
 
 
-class Symptom(NamedTuple):
+class Trigger(NamedTuple):
+    """The kind of failure that a rule applies to."""
+
     words: str
-    # Searched for in a line of the case's signature.
-    pattern: str
+    matches: Callable[[Case, Result], bool]
 
 
 class Condition(NamedTuple):
@@ -23,29 +25,57 @@ class Condition(NamedTuple):
     holds: Callable[[Case, End], bool]
 
 
-ANY = Symptom("any failure", "")
-UNSTARTED = Symptom("the check can't start", "^unstarted ")
-EVERY_PORT = Symptom("one of the host's ports fails its loopback", "every_active_port")
-NO_MEMORY = Symptom("ENOMEM or EPERM from a registration or a new queue", r"ibv_(reg_|create_).*\b(ENOMEM|EPERM)\b")
-NO_GID = Symptom("the port has no usable GID", "no usable GID on ")
-LAYERS = Symptom("one port is RoCE and the other InfiniBand", "is RoCE and .* is InfiniBand")
-UNDELIVERED = Symptom(
-    "RETRY_EXC_ERR, WR_FLUSH_ERR, a wait in vain, or no connection",
-    r"^timeout |\b(RETRY_EXC_ERR|WR_FLUSH_ERR|TIMEOUT|ibv_modify_qp|ibv_create_ah|rdma_\w+ [A-Z_]+)\b",
+def _is_wrong(case: Case, failure: Result) -> bool:
+    return failure.failed_by == "comparison" and not failure.synth
+
+
+def _is_undelivered(case: Case, failure: Result) -> bool:
+    unconnected = failure.call in ("ibv_modify_qp", "ibv_create_ah") or (
+        failure.call.startswith("rdma_") and bool(failure.error)
+    )
+    lost = failure.symptom == "undelivered" or failure.error in ("RETRY_EXC_ERR", "WR_FLUSH_ERR", "TIMEOUT")
+    return unconnected or lost or failure.synth == "timeout"
+
+
+def _may_be_too_long(case: Case, failure: Result) -> bool:
+    statuses = ("LOC_LEN_ERR", "REM_INV_REQ_ERR", "WR_FLUSH_ERR", "RETRY_EXC_ERR")
+    return failure.symptom == "undelivered" or failure.error in statuses
+
+
+def _lacks_locked_memory(case: Case, failure: Result) -> bool:
+    return failure.call.startswith(("ibv_reg_", "ibv_create_")) and failure.error in ("ENOMEM", "EPERM")
+
+
+def _is_miscomputed(case: Case, failure: Result) -> bool:
+    return _is_wrong(case, failure) and case.spec.category in ("gpu/numerics", "gpu/memtest", "gpu/burn")
+
+
+def _is_of_virtual_memory(case: Case, failure: Result) -> bool:
+    refused = (failure.call, failure.error) == ("hipMemSetAccess", "hipErrorInvalidValue")
+    return refused or (_is_wrong(case, failure) and case.spec.id.startswith("growing_reservations"))
+
+
+def _error_ends_with(*names: str) -> Callable[[Case, Result], bool]:
+    """Matches an error whatever its vendor's prefix."""
+    return lambda case, failure: failure.error.endswith(names)
+
+
+ANY = Trigger("any failure", lambda case, failure: True)
+UNSTARTED = Trigger("the check can't start", lambda case, failure: not case.started)
+EVERY_PORT = Trigger("one of the host's ports fails its loopback", lambda case, failure: bool(failure.failed_ports))
+NO_MEMORY = Trigger("ENOMEM or EPERM from a registration or a new queue", _lacks_locked_memory)
+NO_GID = Trigger("the port has no usable GID", lambda case, failure: failure.symptom == "no-gid")
+LAYERS = Trigger(
+    "one port is RoCE and the other InfiniBand", lambda case, failure: failure.symptom == "mixed-link-layers"
 )
-TOO_LONG = Symptom(
-    "LOC_LEN_ERR, REM_INV_REQ_ERR, WR_FLUSH_ERR or RETRY_EXC_ERR",
-    r"\b(LOC_LEN_ERR|REM_INV_REQ_ERR|WR_FLUSH_ERR|RETRY_EXC_ERR)\b",
-)
-WRONG = Symptom("wrong data or a wrong completion", "^comparison ")
-STUCK = Symptom("a timeout", r"^timeout |^comparison .* after [\d.]+ s")
-ECC = Symptom("an uncorrectable ECC error", "ECC_UNCORRECTABLE|ECCNotCorrectable")
-GPU_FULL = Symptom("out of memory", "OUT_OF_MEMORY|OutOfMemory|MEM_OBJECT_ALLOCATION_FAILURE")
-MISCOMPUTED = Symptom("a wrong result in a numerical, memory or burn check", "^comparison gpu/(numerics|memtest|burn) ")
-VMM = Symptom(
-    "hipMemSetAccess refuses a valid range, or a new mapping loses data",
-    r"hipMemSetAccess hipErrorInvalidValue|^comparison \S+ growing_reservations",
-)
+UNDELIVERED = Trigger("RETRY_EXC_ERR, WR_FLUSH_ERR, a wait in vain, or no connection", _is_undelivered)
+TOO_LONG = Trigger("LOC_LEN_ERR, REM_INV_REQ_ERR, WR_FLUSH_ERR or RETRY_EXC_ERR", _may_be_too_long)
+WRONG = Trigger("wrong data or a wrong completion", _is_wrong)
+STUCK = Trigger("a timeout", lambda case, failure: failure.synth == "timeout" or failure.symptom == "stuck")
+ECC = Trigger("an uncorrectable ECC error", _error_ends_with("ECC_UNCORRECTABLE", "ECCNotCorrectable"))
+GPU_FULL = Trigger("out of memory", _error_ends_with("OUT_OF_MEMORY", "OutOfMemory", "MEM_OBJECT_ALLOCATION_FAILURE"))
+MISCOMPUTED = Trigger("a wrong result in a numerical, memory or burn check", _is_miscomputed)
+VMM = Trigger("hipMemSetAccess refuses a valid range, or a new mapping loses data", _is_of_virtual_memory)
 
 
 def _gid_kinds(case: Case) -> set[bool]:
@@ -69,7 +99,7 @@ OTHER_RAILS = Condition("the NICs differ in name and subnet", _on_other_rails)
 
 @dataclass(frozen=True)
 class Rule:
-    """It holds if the check uses `on` and all else that it names is so. Experiments are run in the order given.
+    """A rule holds if the check uses `on`, and every other field matches. Experiments run in the order given.
 
     `says` may have {here}, {there}, {reason}, {state}, {ticket}, and the first and last experiments' {detail} and
     {last}.
@@ -77,7 +107,7 @@ class Rule:
 
     cause: str
     on: Use
-    symptom: Symptom
+    trigger: Trigger
     seen: Mapping[str, tuple[Seen, ...]] = field(default_factory=dict)
     says: str = "{detail}"
     # The host checks find this very cause on the part. The finding then has their part and their remedy.

@@ -2,9 +2,9 @@
 
 # ruff: noqa: E501
 from hva.diagnose import rule as when
-from hva.diagnose.case import Use
-from hva.diagnose.rule import Rule, Symptom
+from hva.diagnose.rule import Rule, Trigger
 from hva.model.diagnosis import Seen
+from hva.model.spec import Use
 
 _WORKS: tuple[Seen, ...] = ("works",)
 _SILENT: tuple[Seen, ...] = ("loses all", "unroutable")
@@ -13,13 +13,13 @@ _DEAD = {"transfer": _SILENT, "transfer back": _SILENT}
 _NOTHING = "nothing gets through between {here} and {there}"
 
 
-def _by_state(on: Use, symptom: Symptom, *causes: str) -> list[Rule]:
-    return [Rule(cause, on, symptom, says="{state}", in_state=True) for cause in causes]
+def _by_state(on: Use, trigger: Trigger, *causes: str) -> list[Rule]:
+    return [Rule(cause, on, trigger, says="{state}", in_state=True) for cause in causes]
 
 
-def _guess(cause: str, on: Use, symptom: Symptom, seen: dict[str, tuple[Seen, ...]], says: str) -> Rule:
-    """The experiments show the fault, and the host's state has something that is known to cause it."""
-    return Rule(cause, on, symptom, seen, says + ", and {state}", in_state=True, evidence="hypothesis")
+def _guess(cause: str, on: Use, trigger: Trigger, seen: dict[str, tuple[Seen, ...]], says: str) -> Rule:
+    """Makes a rule for a fault that experiments show, where the host's state has a known cause of it."""
+    return Rule(cause, on, trigger, seen, says + ", and {state}", in_state=True, evidence="hypothesis")
 
 
 def _other_gid(cause: str, given: when.Condition | None) -> Rule:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from hva.diagnose import causes
 from hva.diagnose.cause import Cause
-from hva.diagnose.parts import pieces
 from hva.model.parts import Part
 from hva.model.result import Evidence, Finding, Severity
 
@@ -32,7 +31,7 @@ def causes_by_code() -> dict[str, Cause]:
 
 def finding(
     code: str,
-    part: Part | str,
+    part: Part,
     summary: str,
     evidence: Evidence = "static",
     *,
@@ -43,7 +42,7 @@ def finding(
     cause = causes_by_code()[code]
     return Finding(
         part=str(part),
-        parts=_parsed(part) if isinstance(part, str) else part.leaves,
+        parts=part.leaves,
         cause=code,
         severity=severity,
         evidence=evidence,
@@ -55,10 +54,3 @@ def finding(
 def blames_the_machine(finding: Finding) -> bool:
     cause = causes_by_code().get(finding.cause)
     return finding.severity == "error" and (cause is None or cause.of_the_machine)
-
-
-def _parsed(text: str) -> tuple[Part, ...]:
-    return tuple(
-        Part("gpu", host, device[4:]) if device.startswith("GPU ") else Part("nic" if device else "host", host, device)
-        for host, device in pieces(text)
-    )

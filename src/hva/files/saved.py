@@ -5,11 +5,14 @@ import re
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from hva.files.storage import decode_text, read_input, valid_utf8
 from hva.model.environment import unpack_nodes
 from hva.model.errors import UsageError
+from hva.model.parts import Part, device_part
 from hva.model.report import SCHEMA_VERSION, Report
+from hva.model.result import Finding, Result
 from hva.model.units import GiB
 
 _LIMIT = 1 * GiB
@@ -35,7 +38,44 @@ def read_report(path: str) -> Report:
         if entry.id in seen:
             raise UsageError(f"{path}: not a valid report: it lists {entry.id} twice")
         seen.add(entry.id)
-    return report
+    return _with_parts(report)
+
+
+def _with_parts(report: Report) -> Report:
+    """Gives `parts` to the findings of a report that was saved before they had any."""
+    hosts = {*report.launch.hosts, *(node.host for node in report.nodes)}
+
+    def migrated(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+        return tuple(each if each.parts else replace(each, parts=_parts_in(each.part, hosts)) for each in findings)
+
+    def of_result(result: Result) -> Result:
+        if not (result.findings or result.rerun):
+            return result
+        return replace(result, findings=migrated(result.findings), rerun=result.rerun and of_result(result.rerun))
+
+    tests = tuple(replace(entry, results=tuple(map(of_result, entry.results))) for entry in report.tests)
+    return replace(report, findings=migrated(report.findings), tests=tests)
+
+
+def _parts_in(text: str, hosts: set[str]) -> tuple[Part, ...]:
+    """Parses the text of an old finding's part. A device without a host belongs to the one before it."""
+    parts, host = list[Part](), ""
+    for piece in re.split(r", | and | <-> ", text):
+        first, _, device = piece.partition("/")
+        word, _, name = piece.partition(" ")
+        device = device if first in hosts else piece
+        if first in hosts:
+            host = first
+        elif word in ("switch", "rail"):
+            parts.append(Part("switch" if word == "switch" else "rail", device=name))
+            continue
+        elif piece in ("the fabric", "the fleet"):
+            parts.append(Part("fabric", device=piece))
+            continue
+        # The text doesn't tell a NIC from another component, except by the form of its name.
+        is_nic = re.fullmatch(r"[a-z]\w*\d\w*(:\d+)?|.* \+ .*", device)
+        parts += device_part(host, device, "nic" if is_nic else "component" if host else "run").leaves
+    return tuple(parts)
 
 
 def _parse(text: str, path: str) -> object:

@@ -138,11 +138,11 @@ class PairTests:
         for own, done in zip(by_host.values(), self._session.run(jobs), strict=True):
             counters = msgpack.decode(done.answer, type=Counters) if done.result.outcome == "pass" else {}
             for port in own:
-                before, now = self._counters.get(port, {}), counters.get(str(port), {})
+                before, now = self._counters.get(port, {}), counters.get(port.part, {})
                 self._counters[port] = now
                 if sent_again(before, now):
                     resent.add(port)
-                risen = counter_findings({str(port): dict(before)}, {str(port): now})
+                risen = counter_findings({port.part: dict(before)}, {port.part: now})
                 if flap := next((each for each in risen if each.cause == "link-flap"), None):
                     self._flaps[port] = flap
         return resent

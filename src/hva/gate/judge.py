@@ -94,7 +94,7 @@ def _in_brief(result: Result) -> Result:
 def undelivered(slot: RankSlot, decision: Decision) -> Result:
     if decision.unmet is None:
         return Result("fail", "no result arrived", rank=slot.rank, synth="missing")
-    return Result("fail" if decision.unmet.kind == "broken" else "skip", decision.unmet.reason, rank=slot.rank)
+    return decision.unmet.as_result(slot.rank)
 
 
 def _not_run(decision: Decision) -> _Judgement:

@@ -11,6 +11,7 @@ from hva.gate.selection import passes_filters, within_level
 from hva.model.environment import Environment
 from hva.model.errors import near_misses
 from hva.model.facts import HostFacts, RankSlot
+from hva.model.parts import Part, device_part
 from hva.model.report import Entry, Gap
 from hva.model.result import Finding
 from hva.model.settings import Settings
@@ -40,7 +41,7 @@ def missing_checks(
         likely = catalogue if number < _MOST_IDS_MATCHED else ()
         if row and len(findings) < _MOST_ROWS_NAMED and _is_within_filters(name, likely, settings):
             summary = f"{name} must pass, and no check has that id{near_misses(name, ids)}"
-            findings.append(finding("check-missing", f"{policy.path}:{row.line}", summary))
+            findings.append(finding("check-missing", Part("run", device=f"{policy.path}:{row.line}"), summary))
             del idle[name]
     return findings, [
         Gap("rows", tuple(idle), "the policy's row matches no check; give --checks, or correct it")
@@ -71,17 +72,17 @@ def unburnt(plan: Plan, entries: Sequence[Entry], hosts: Mapping[int, str]) -> l
     burns = [(step, entry) for step, entry in zip(plan.steps, entries, strict=True) if step.spec.level == "burn"]
     left = {part: why for step, entry in burns for part, why in _left_alone(step, entry, hosts)}
     if burns and not left and not any(each.outcome in ("pass", "fail") for _, entry in burns for each in entry.results):
-        left["--level burn"] = burns[0][1].reason or "the policy leaves the burn out"
+        left[Part("run", device="--level burn")] = burns[0][1].reason or "the policy leaves the burn out"
     return [finding("not-burnt", part, f"not burnt: {why}") for part, why in left.items()]
 
 
-def _left_alone(step: Step, entry: Entry, hosts: Mapping[int, str]) -> Iterator[tuple[str, str]]:
+def _left_alone(step: Step, entry: Entry, hosts: Mapping[int, str]) -> Iterator[tuple[Part, str]]:
     for result in entry.results:
         if result.outcome == "na":
-            yield "/".join(filter(None, (hosts[result.rank], result.device))), result.reason
+            yield device_part(hosts[result.rank], result.device), result.reason
     for slot, decision in step.decisions.items():
         if decision.unmet and decision.unmet.kind == "software" and not decision.unmet_fails:
-            yield hosts[slot.rank], decision.unmet.reason
+            yield Part("host", hosts[slot.rank]), decision.unmet.reason
 
 
 def unused_nics(plan: Plan, facts: Mapping[str, HostFacts], settings: Settings) -> list[Finding]:
@@ -95,7 +96,9 @@ def unused_nics(plan: Plan, facts: Mapping[str, HostFacts], settings: Settings) 
         if named and decision.unmet and (decision.unmet.kind == "withheld" or not settings.filtered):
             unused.setdefault(slot, decision.unmet.reason)
     return [
-        finding("request-unmet", f"{facts[slot.host].name}/{slot.placement.hca}", f"no check can use it: {why}")
+        finding(
+            "request-unmet", Part("nic", facts[slot.host].name, slot.placement.hca or ""), f"no check can use it: {why}"
+        )
         for slot, why in unused.items()
     ]
 

@@ -90,7 +90,7 @@ def time_limit(spec: CheckSpec, settings: Settings, gpus: int = 0) -> float:
     config = settings.config
     overrides = [seconds for glob, seconds in config.timeouts.items() if fnmatchcase(spec.id, glob)]
     own = spec.timeout_s * (_MEASURING_TAKES if settings.measuring and spec.measures else 1)
-    if "gpu.pairs" in spec.needs:
+    if "every pair" in spec.uses:
         own *= max(1, gpus * (gpus - 1) // _PAIRS_OF_EIGHT)
     limit = overrides[-1] if overrides else own * config.timeout_scale
     return limit + settings.duration_s if spec.level == "burn" else limit

@@ -13,10 +13,6 @@ from hva.model.units import GiB, MiB
 from hva.placement.fabric import fabric_rails
 from hva.placement.scope import devices_of
 
-# A check works on other GPUs than its slot's if it, or one of its faults, has a need whose name starts so.
-_PEER_NEED = "gpu.peer"
-# Likewise, a check that asks for no NIC puts one to work where it finds one.
-_NIC_NEED = "a usable RDMA port"
 _PROCESSES_NAMED = 3
 
 
@@ -26,8 +22,7 @@ def touches_gpu(spec: CheckSpec) -> bool:
 
 
 def _reaches_every_gpu(spec: CheckSpec) -> bool:
-    needs = [*spec.needs, *(need for fault in spec.faults for need in fault.needs)]
-    return spec.scope == "host" or not spec.parts or any(need.startswith(_PEER_NEED) for need in needs)
+    return spec.scope == "host" or not spec.parts or bool(spec.uses & {"peers", "optional peers"})
 
 
 def gpus_used(
@@ -48,7 +43,7 @@ def nics_used(
 ) -> dict[str, set[str]]:
     """The names on each host."""
     used: dict[str, set[str]] = {host: set() for host in facts}
-    for spec in (spec for spec in specs if "nic" in spec.parts or any(_NIC_NEED in each.needs for each in spec.faults)):
+    for spec in (spec for spec in specs if spec.uses & {"nic", "optional nic"}):
         for slot in slots_for(spec, slots):
             used[slot.host] |= {slot.placement.hca} if slot.placement.hca else set()
             used[slot.host] |= fabric_nics(facts[slot.host], config) if spec.scope == "host" else set()

@@ -1,18 +1,17 @@
 """From a run to a hook's answer: the faults of the machine, each with its part."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hva.diagnose.limits import limit_finding
 from hva.diagnose.reasoning import UNKNOWN
 from hva.diagnose.table import blames_the_machine
-from hva.gate.plan import Plan
 from hva.hooks.answer import WHOLE_RUN, Answer
-from hva.hooks.excuses import Excuses, is_excused
+from hva.hooks.excuses import Exemptions
 from hva.launch.session import Failure
 from hva.model.facts import HostFacts
 from hva.model.messages import DetectGpus, Job, JudgeNeed, ReadOccupancy, RunCheck, RunExperiment, TryCpu
+from hva.model.parts import Part, device_part
 from hva.model.report import Report
 from hva.model.result import Finding, Result
 from hva.views.coverage import unheeded
@@ -29,21 +28,21 @@ class _Problem(NamedTuple):
     check: str
     # It may be no fault of the machine.
     excused: bool
+    # The names of the NICs that it is about.
+    nics: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
         return ": ".join(filter(None, (f"{self.part} {self.cause}".strip(), self.text)))
 
 
-def answer_from(
-    report: Report, plan: Plan, facts: HostFacts, failures: Sequence[Failure], spared: Mapping[str, str]
-) -> Answer:
+def answer_from(report: Report, facts: HostFacts, failures: Sequence[Failure], spared: Mapping[str, str]) -> Answer:
     """`spared` holds the checks that some device was spared, and why."""
-    problems = list(_Judge(report, plan, facts, failures).problems())
+    problems = list(_Judge(report, facts, failures).problems())
     if faults := sorted((each for each in problems if not each.excused), key=lambda each: not each.cause):
         others = len({each.part for each in faults if each.part} - {faults[0].part})
         message = str(faults[0]) + (f" (and {others} more part(s))" if others else "")
-        words = set(re.findall(r"[\w.-]*\w", " ".join(map(str, faults))))
-        at_fault = (_address(nic.bdf) for nic in facts.topology.nics if nic.bdf and nic.name in words)
+        names = {name for each in faults for name in each.nics}
+        at_fault = (_address(nic.bdf) for nic in facts.topology.nics if nic.bdf and nic.name in names)
         return Answer("faulty", message, failed=(*dict.fromkeys(each.check for each in faults), *at_fault))
 
     passes = [entry.id for entry in report.tests if any(result.outcome == "pass" for result in entry.results)]
@@ -61,15 +60,12 @@ def answer_from(
 
 
 class _Judge:
-    def __init__(self, report: Report, plan: Plan, facts: HostFacts, failures: Sequence[Failure]) -> None:
+    def __init__(self, report: Report, facts: HostFacts, failures: Sequence[Failure]) -> None:
         self._report, self._facts, self._failures = report, facts, failures
-        self._excuses = Excuses(facts, failures, report.config["expect"].get("gpus", 0))
-        # Whether each check that could not start is excused, by its id and the reason that it fails with.
-        self._unstarted = {
-            (step.spec.id, decision.unmet.reason): self._excuses.covers_need(step.spec, slot, decision.unmet)
-            for step in plan.steps
-            for slot, decision in step.decisions.items()
-            if decision.unmet
+        self._exemptions = Exemptions(facts, failures, report.config["expect"].get("gpus", 0))
+        # The findings that checks made themselves, as against those of the diagnosis.
+        self._own = {
+            found for each in failures if isinstance(each.job.task, RunCheck) for found in each.result.findings
         }
 
     def problems(self) -> Iterator[_Problem]:
@@ -77,7 +73,8 @@ class _Judge:
             if entry.gate_fail and entry.check_class == "must_pass":
                 for result in entry.results:
                     if result.outcome in ("fail", "skip") and result.synth != "missing":
-                        yield from self._of_result(result, entry.id)
+                        nics = {Part("nic", device=port).nic_name for port in result.failed_ports}
+                        yield from (each._replace(nics=each.nics | nics) for each in self._of_result(result, entry.id))
         for finding in self._report.findings:
             if finding.severity == "error" and not finding.checks and finding.cause != _ECHO_OF_A_FAILURE:
                 yield self._of_finding(finding, WHOLE_RUN)
@@ -86,47 +83,51 @@ class _Judge:
         of_a_stand_in = (TryCpu, DetectGpus) if runtime.no_gpu and runtime.devices else TryCpu
         for each in self._failures:
             if not isinstance(each.job.task, (RunCheck, RunExperiment, of_a_stand_in)):
-                excused = is_excused(each) or bool(limit_finding(self._facts, each.result))
-                yield _Problem(self._asked(each.job), "", each.result.reason, WHOLE_RUN, excused)
+                excused = each.result.origin != "machine" or bool(limit_finding(self._facts, each.result))
+                yield self._problem(self._asked(each.job), each.result.reason, WHOLE_RUN, excused)
 
-    def _asked(self, job: Job) -> str:
+    def _asked(self, job: Job) -> Sequence[Part]:
+        """Returns the part that a job other than a check asked about."""
         match job.task:
-            case JudgeNeed(name) if name.startswith("gpu"):
-                return _gpu(self._facts, job.slot.placement.gpu)
-            case JudgeNeed():
-                return job.slot.placement.hca or ""
+            case JudgeNeed(of_the_gpu=True):
+                return [Part("gpu", device=str(job.slot.placement.gpu))]
+            case JudgeNeed() if job.slot.placement.hca:
+                return [Part("nic", device=job.slot.placement.hca)]
             case DetectGpus() | ReadOccupancy():
-                return "GPU driver"
-        return ""
+                return [Part("component", device="GPU driver")]
+        return []
 
     def _of_result(self, result: Result, check: str) -> Iterator[_Problem]:
         if limits := [each for each in result.findings if each.severity == "error" and not blames_the_machine(each)]:
             yield self._of_finding(limits[0], check)
             return
-        run, unstarted = self._excuses.run_of(check, result), self._unstarted.get((check, result.reason))
-        if run and (own := [each for each in run.result.findings if each.severity == "error"]):
+        errors = [each for each in result.findings if each.severity == "error"]
+        if own := [each for each in errors if each in self._own]:
             yield from (self._of_finding(finding, check) for finding in own)
             return
-        # What neither ran nor lacked a need was left out because an experiment had found its device dead.
-        doubtful = unstarted is None and self._excuses.cover_an_experiment
-        excused = result.outcome == "skip" or (is_excused(run) if run else unstarted or doubtful)
-        diagnoses = [each for each in result.findings if each.severity == "error"]
-        if excused or not diagnoses:
-            yield _Problem(self._device(result), "", result.reason, check, excused)
+        blocked = result.symptom == "blocked"
+        # An experiment that failed for no fault of the machine casts doubt on all that rests on experiments.
+        doubtful = bool(blocked or result.failed_by or result.synth) and self._exemptions.cover_an_experiment
+        excused = result.outcome == "skip" or result.origin != "machine" or (blocked and doubtful)
+        if excused or not errors:
+            yield self._problem(device_part("", result.device).leaves, result.reason, check, excused)
             return
-        for finding in diagnoses:
+        for finding in errors:
             problem = self._of_finding(finding, check)
             # An experiment that proves nothing doesn't undo the failure that it was to explain.
             inconclusive = finding.cause == UNKNOWN or (doubtful and not problem.excused)
-            yield _Problem(problem.part, "", result.reason, check, False) if inconclusive else problem
+            yield problem._replace(cause="", text=result.reason, excused=False) if inconclusive else problem
 
     def _of_finding(self, finding: Finding, check: str) -> _Problem:
-        part = "" if finding.part == self._facts.name else finding.part.removeprefix(f"{self._facts.name}/")
+        label = " + ".join(filter(None, (part.label for part in finding.parts)))
         cause = "" if finding.cause in _VAGUE_CAUSES else finding.cause
-        return _Problem(_short(part), cause, finding.summary, check, self._excuses.covers_finding(finding))
+        nics = frozenset(part.nic_name for part in finding.parts)
+        return _Problem(_short(label), cause, finding.summary, check, self._exemptions.covers_finding(finding), nics)
 
-    def _device(self, result: Result) -> str:
-        return re.sub(r"^GPU (\d+)", lambda match: _gpu(self._facts, int(match[1])), result.device)
+    def _problem(self, parts: Sequence[Part], text: str, check: str, excused: bool) -> _Problem:
+        """Returns a problem with no known cause. The GPUs among its parts are given by ordinal."""
+        labels = (_gpu(self._facts, int(part.device)) if part.kind == "gpu" else part.label for part in parts)
+        return _Problem(" + ".join(labels), "", text, check, excused, frozenset(part.nic_name for part in parts))
 
 
 def _gpu(facts: HostFacts, ordinal: int) -> str:

@@ -95,7 +95,7 @@ def _serve(request: Request, budget: Budget, descriptors: tuple[int, int]) -> No
 
     def answer(report: Report, state: RunState, session: Session) -> None:
         facts = next(iter(state.layout.facts.values()), HostFacts(name=""))
-        tell(answer_from(report, state.plan, facts, session.failures, state.spared))
+        tell(answer_from(report, facts, session.failures, state.spared))
 
     def save(report: Report, final: bool) -> None:
         troubles = request.save(report, final)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar, get_args
 
 from hva.kit.binding import BoundFunction, bind
 from hva.kit.faults import Fault
-from hva.kit.needs import Need, names_in_order
+from hva.kit.needs import NEEDS, Need, names_in_order, uses_of
 from hva.kit.strays import file_of, is_hvas
-from hva.model.spec import CheckSpec, GroupKind, KnownBug, Level, Scope
+from hva.model.spec import CheckSpec, GroupKind, KnownBug, Level, Scope, Use
 
 Body = TypeVar("Body", bound=Callable[..., None])
 
@@ -42,13 +42,17 @@ def check(
     disruptive: bool = False,
     scope: Scope = "rank",
     level: Level = "standard",
+    uses: Iterable[Use] = (),
+    sends: bool = True,
     known_bugs: Iterable[KnownBug] = (),
     given: Mapping[str, Any] | None = None,
 ) -> Callable[[Body], Body]:
     """Registers a function as a check. It passes by returning, and fails by raising.
 
     `id` defaults to the function's name, and the docstring says why the check matters. A family is one function
-    under several of these decorators, each with its own `given` arguments. docs/extend/checks.md has the rest.
+    under several of these decorators, each with its own `given` arguments. `uses` adds to what its fixtures and needs
+    say that it works on. `sends=False` marks a pair's check that passes even if no packet gets through.
+    docs/extend/checks.md has the rest.
     """
 
     def register(function: Body) -> Body:
@@ -57,6 +61,8 @@ def check(
         if scope not in get_args(Scope) or level not in get_args(Level):
             raise ValueError(f"scope is one of {get_args(Scope)}, and level one of {get_args(Level)}")
         body, faults = bind(function, given or {}), tuple(catches)
+        all_needs = [*(each for fixture in body.fixtures for each in fixture.needs), *needs]
+        need_names = names_in_order(all_needs)
         spec = CheckSpec(
             id=name,
             category=category,
@@ -72,7 +78,9 @@ def check(
             replayable=bool(body.fixtures) and all(fixture.replayable for fixture in body.fixtures),
             measures=any(fixture.measures for fixture in body.fixtures),
             parts=tuple(dict.fromkeys(fixture.part for fixture in body.fixtures if fixture.part)),
-            needs=names_in_order([*(each for fixture in body.fixtures for each in fixture.needs), *needs]),
+            uses=_uses(body, all_needs, frozenset(uses), _group_of(name, body) == "pair", sends),
+            needs=need_names,
+            gpu_needs=frozenset(each for each in need_names if "gpu" in NEEDS[each].uses),
             faults=tuple(fault.spec for fault in faults),
             known_bugs=tuple(known_bugs),
         )
@@ -80,6 +88,16 @@ def check(
         return function
 
     return register
+
+
+def _uses(body: BoundFunction, needs: Iterable[Need], own: frozenset[Use], paired: bool, sends: bool) -> frozenset[Use]:
+    """Returns what a check works on. Only a fixture gives it a GPU or a NIC: a need merely asks about one."""
+    if unknown := own.difference(get_args(Use)):
+        raise ValueError(f"uses are among {get_args(Use)}, and {min(unknown)!r} is not")
+    uses = {*own, *(fixture.part for fixture in body.fixtures if fixture.part), *(uses_of(needs) - {"gpu", "nic"})}
+    if paired and "nic" in uses:
+        uses |= {"path", "traffic"} if sends else {"path"}
+    return frozenset(uses)
 
 
 def validate_names(name: str, category: str) -> None:

@@ -186,7 +186,7 @@ def _as_error(result: Result, text: str) -> Exception:
     if result.outcome != "fail":
         return NotCovered(text) if result.outcome == "na" else Skip(text)
     if result.failed_by == "comparison":
-        return Mismatch(text, call=result.call, error=result.error)
+        return Mismatch(text, call=result.call, error=result.error, symptom=result.symptom)
     if result.failed_by == "call":
         error = DriverError(result.call, 0, result.error)
         error.args = (text,)

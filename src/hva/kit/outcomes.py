@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from hva.drivers.call_hooks import CALL_HOOKS, CrashRecord
 from hva.drivers.errors import DriverError, LibraryError
-from hva.model.result import Result
+from hva.model.result import Result, Symptom
 
 T = TypeVar("T")
 
@@ -26,11 +26,15 @@ _REASON_LIMIT = 2000
 class Mismatch(AssertionError):
     """The machine gave a value, a completion or data other than the specification promises."""
 
-    def __init__(self, text: str, *, call: str = "", error: str = "") -> None:
+    def __init__(
+        self, text: str, *, call: str = "", error: str = "", symptom: Symptom = "", failed_ports: tuple[str, ...] = ()
+    ) -> None:
         """Takes the operation and its status as `call` and `error`, where a wrong status is the mismatch."""
         super().__init__(text)
         self.call = call
         self.error = error
+        self.symptom = symptom
+        self.failed_ports = failed_ports
 
 
 class Skip(Exception):
@@ -100,7 +104,8 @@ def result_of(error: BaseException, context: str) -> Result:
         case LibraryError():
             return Result("fail", text, failed_by="call")
         case Mismatch():
-            return Result("fail", text, failed_by="comparison", call=error.call, error=error.error)
+            result = Result("fail", text, failed_by="comparison", call=error.call, error=error.error)
+            return replace(result, symptom=error.symptom, failed_ports=error.failed_ports)
         case AssertionError():
             return Result("fail", text if str(error) else context + _statement(error), failed_by="comparison")
     return Result("fail", f"{context}{type(error).__name__}: {error}", failed_by="exception")

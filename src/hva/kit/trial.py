@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar, cast
 
 from hva.drivers.call_hooks import CALL_HOOKS, spared
 from hva.inject.injector import active_injector
@@ -151,7 +151,7 @@ class Fixture:
     # What every check that asks for it needs.
     needs: ClassVar[tuple["Need", ...]] = ()
     # The kind of device that it stands for: `gpu` or `nic`.
-    part: ClassVar[str | None] = None
+    part: ClassVar[Literal["gpu", "nic"] | None] = None
     # The ranks that run a check together if it asks for this.
     group: ClassVar[GroupKind] = "rank"
     # It works on a saved machine too.

@@ -14,7 +14,7 @@ from hva.launch.starting import start_hosts
 from hva.model.errors import LaunchError
 from hva.model.facts import HostFacts
 from hva.model.messages import EVERYONE, HostFactsUpdate, Job, JobResult, PeerBroadcast, PeerExited, PeerMessage
-from hva.model.result import Result
+from hva.model.result import Result, origin_of
 from hva.model.settings import Settings
 
 # A healthy driver can take several seconds to start. With less time than this, slow can't be told from hung.
@@ -34,8 +34,6 @@ class Deadline(NamedTuple):
 class Failure(NamedTuple):
     job: Job
     result: Result
-    # It ran out of a limit that was too short to mean anything.
-    hurried: bool
 
 
 @dataclass
@@ -133,10 +131,12 @@ class Session:
                 self._fail(job)
         self._links.wait(lambda: not self._running)
         self._groups.clear()
-        for asked, job in zip(itertools.chain.from_iterable(groups), jobs, strict=True) if left_s else ():
-            if (result := self._done[job.number].result).outcome == "fail":
-                cut = job.timeout_s < min(asked.timeout_s, _HUNG_AFTER_S)
-                self.failures.append(Failure(asked, result, hurried=cut and result.synth == "timeout"))
+        for asked, job in zip(itertools.chain.from_iterable(groups), jobs, strict=True):
+            if (done := self._done[job.number]).result.outcome == "fail":
+                hurried = done.result.synth == "timeout" and job.timeout_s < min(asked.timeout_s, _HUNG_AFTER_S)
+                result = replace(done.result, origin=origin_of(done.result, hurried))
+                self._done[job.number] = replace(done, result=result)
+                self.failures += [Failure(asked, result)] if left_s else []
         return [[self._done.pop(job.number) for job in group] for group in numbered]
 
     def _time_left(self) -> float | None:

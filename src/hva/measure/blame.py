@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from hva.diagnose.table import finding
 from hva.measure.doubts import IMPLAUSIBLE, bounds_for, doubts_about, is_named_by, receipt_of
 from hva.model.metric import Metric
+from hva.model.parts import Part, device_part
 from hva.model.report import Entry
 from hva.model.result import Finding, Result, Severity
 from hva.model.settings import Config, Settings
@@ -51,16 +52,16 @@ def _severity(gates: bool) -> Severity:
     return "error" if gates else "warning"
 
 
-_Complaint = tuple[str, str, str, tuple[str, ...]]
+_Complaint = tuple[str, Part, str, tuple[str, ...]]
 
 
 def _doubted(entries: Sequence[Entry], hosts: Mapping[int, str], settings: Settings) -> Iterator[_Complaint]:
     """One for each part and cause, which gives the first figure and counts the others."""
-    found: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    found: dict[tuple[str, Part], list[tuple[str, str]]] = {}
     for entry in entries:
         for doubt in doubts_about(entry.results, settings.config):
             receipt = receipt_of(doubt.metric)
-            part = _part(hosts[entry.results[doubt.slot].rank], receipt.device)
+            part = device_part(hosts[entry.results[doubt.slot].rank], receipt.device)
             twice = f" ({receipt.other_median:.4g} in another run)" if receipt.other_median else ""
             found.setdefault((doubt.cause, part), []).append((entry.id, doubt.summary + twice))
     for (cause, part), seen in found.items():
@@ -88,15 +89,14 @@ def _missing(
             bounded |= checks
             if not checks:
                 gates = whole or f"{name}.{glob}" in settings.typed_bounds
-                yield (_MISSING, f"{name}.{glob}", f"this run has no such metric in {unit}", ()), gates
+                yield (
+                    (_MISSING, Part("run", device=f"{name}.{glob}"), f"this run has no such metric in {unit}", ()),
+                    gates,
+                )
     measured = any(result.metrics for _, result in results)
     for entry, result in results:
         for reason in result.withheld if settings.gate_perf or entry.id in bounded or not measured else ():
-            yield (_MISSING, _part(hosts[result.rank], result.device), reason, (entry.id,)), True
+            yield (_MISSING, device_part(hosts[result.rank], result.device), reason, (entry.id,)), True
     if (whole or settings.gate_perf) and not measured and not any(result.withheld for _, result in results):
         flag = "--gate-perf" if settings.gate_perf else f"--kind {settings.kind}"
-        yield (_MISSING, flag, "no check of this run measured anything", ()), True
-
-
-def _part(host: str, device: str) -> str:
-    return f"{host}/{device}" if device else host
+        yield (_MISSING, Part("run", device=flag), "no check of this run measured anything", ()), True

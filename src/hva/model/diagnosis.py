@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hva.model.parts import Part
 from hva.model.result import Finding
 
 # `untried`: the machine has nothing to try it on. `fails`: a completion had an error, or the process died.
@@ -37,7 +38,7 @@ class Observation(Struct, frozen=True):
     # In words that can stand in a finding.
     detail: str = ""
     # Only where the experiment knows better than the slot which part it is about.
-    part: str = ""
+    part: Part | None = None
     # The IPv4 subnet of a RoCE port.
     subnet: str | None = None
     findings: tuple[Finding, ...] = ()
@@ -50,4 +51,4 @@ class LogReading(Struct, frozen=True):
 
 
 # Each part's counters, by name. One that can't be read is absent.
-Counters = dict[str, dict[str, int]]
+Counters = dict[Part, dict[str, int]]

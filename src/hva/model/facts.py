@@ -57,9 +57,12 @@ class GpuRuntime(Struct, frozen=True, kw_only=True):
     def simulated(self) -> bool:
         return self.backend in ("sim-hip", "sim-cuda")
 
+    def gpu_name(self, ordinal: int) -> str:
+        """Returns a GPU's PCI address, or its ordinal where that is unknown."""
+        return (self.devices[ordinal].bdf if ordinal < len(self.devices) else None) or str(ordinal)
+
     def label(self, ordinal: int) -> str:
-        """A GPU as findings name it: by its PCI address, where that is known."""
-        return f"GPU {(self.devices[ordinal].bdf if ordinal < len(self.devices) else None) or ordinal}"
+        return f"GPU {self.gpu_name(ordinal)}"
 
 
 class HostFacts(Struct, frozen=True, kw_only=True):

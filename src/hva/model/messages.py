@@ -49,6 +49,7 @@ class JudgeNeed(Struct, tag=True):
     """Answered with an Unmet, or None."""
 
     name: str
+    of_the_gpu: bool = False
 
 
 class ReadOccupancy(Struct, tag=True):

@@ -1,16 +1,18 @@
 """The parts of a cluster that a finding can name."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
-# On a host: the `host` itself, a `gpu`, a `nic` or one of its ports, or any other `component`, such as a module or a
-# setting. Between hosts: a `switch`, a `rail`, or the whole `fabric`. `run`: a flag, a file or a process of hva's.
+# On a host: the `host` itself, a `gpu`, a `nic` or one of its ports, a network `card` that has no RDMA device, or any
+# other `component`, such as a module or a setting. Between hosts: a `switch`, a `rail`, or the whole `fabric`.
+# `run`: a flag, a file or a process of hva's.
 # The rest have members. `path`: what lies between two ports. `combination`: devices of one host that fail together.
 # `one_of`: at least one member is at fault.
 PartKind = Literal[
-    "host", "gpu", "nic", "component", "switch", "rail", "fabric", "run", "path", "combination", "one_of"
+    "host", "gpu", "nic", "card", "component", "switch", "rail", "fabric", "run", "path", "combination", "one_of"
 ]
 
 
@@ -37,11 +39,18 @@ class Part(Struct, frozen=True, omit_defaults=True):
         match self.kind:
             case "gpu":
                 return f"GPU {self.device}"
+            case "card":
+                return f"NIC {self.device}"
             case "switch" | "rail":
                 return f"{self.kind} {self.device}"
             case "combination":
-                return " + ".join(member.label for member in self.members)
+                return self.device or " + ".join(member.label for member in self.members)
         return self.device
+
+    @property
+    def nic_name(self) -> str:
+        """Returns the RDMA device's name without a port, or nothing if the part is no NIC."""
+        return self.device.partition(":")[0] if self.kind == "nic" else ""
 
     @property
     def leaves(self) -> tuple["Part", ...]:
@@ -65,3 +74,17 @@ def combination(devices: Iterable[Part]) -> Part:
     """Joins devices of one host."""
     first, *others = devices
     return Part("combination", first.host, members=(first, *others)) if others else first
+
+
+def device_part(host: str, name: str, otherwise: PartKind = "nic") -> Part:
+    """Returns the part for a device name in the public format: a result's or a receipt's `device`, or a site's own.
+
+    The forms are `GPU 0`, `NIC 0000:3b:00.0`, several joined by `+`, `to` or `->`, and none for the host itself.
+    Any other name is of the kind `otherwise`.
+    """
+    names = re.split(r" \+ | (?:to|->) (?=GPU )", name)
+    if names[1:]:
+        return Part("combination", host, name, members=tuple(device_part(host, each, otherwise) for each in names))
+    if match := re.fullmatch(r"(GPU|NIC) ([0-9a-fA-F:.]+)", name):
+        return Part("gpu" if match[1] == "GPU" else "card", host, match[2])
+    return Part(otherwise if name else "host", host, name)

@@ -1,5 +1,6 @@
 """What one run of one check on one slot gave."""
 
+from signal import SIGKILL, SIGTERM
 from typing import Literal
 
 from msgspec import Struct
@@ -16,6 +17,14 @@ FailedBy = Literal["comparison", "call", "partner", "exception"]
 Severity = Literal["warning", "error"]
 # `observed`: something was executed. `static`: it was read from the machine's state.
 Evidence = Literal["observed", "static", "hypothesis", "refuted"]
+# What a check saw, where the failed call and its error don't say it. `stuck`: the GPU didn't finish in time.
+# `no-gid`: the port has no usable GID. `mixed-link-layers`: one port is RoCE and the other InfiniBand.
+# `undelivered`: a write did not complete, and `error` has something other than its status.
+# `blocked`: the check was not run, because an experiment had found its device or path dead.
+Symptom = Literal["", "stuck", "undelivered", "no-gid", "mixed-link-layers", "blocked"]
+# Where a failure may come from. `environment`: other jobs, the scheduler, or what this process was started with.
+# `hva`: its own code or a check's, or a time limit too short to mean anything. Only `machine` can drain a node.
+Origin = Literal["machine", "environment", "hva"]
 # What is in flight until a new worker has started.
 STARTING = "hva's own start"
 
@@ -24,7 +33,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     """A statement about a part of the machine. One of severity `error` fails the gate."""
 
     part: str
-    # The single parts that `part` names.
+    # The single parts that `part` names. Code reads these; `part` is for people, and serves as a key.
     parts: tuple[Part, ...] = ()
     cause: str
     severity: Severity
@@ -52,6 +61,10 @@ class Result(Struct, frozen=True, omit_defaults=True):
     # The driver call that failed or never returned, and the name of its error.
     call: str = ""
     error: str = ""
+    symptom: Symptom = ""
+    origin: Origin = "machine"
+    # The ports that failed, if a check tries several: `mlx5_3` or `mlx5_3:2`. `call` and `error` are the first's.
+    failed_ports: tuple[str, ...] = ()
     # What the check and its drivers printed.
     output: str = ""
     findings: tuple[Finding, ...] = ()
@@ -70,3 +83,29 @@ class Result(Struct, frozen=True, omit_defaults=True):
     faults_fired: int = 0
     # The second run of a failed check, in a fresh process.
     rerun: "Result | None" = None
+
+
+# Another process has the GPU, or has used up its memory or the host's.
+_NO_ROOM = (
+    *("hipErrorOutOfMemory", "CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_DEVICE_UNAVAILABLE"),
+    *("CL_MEM_OBJECT_ALLOCATION_FAILURE", "CL_OUT_OF_HOST_MEMORY", "ENOMEM", "EMFILE", "ENFILE"),
+)
+# These work the disk and the CPU, and no device.
+_CALLS_OF_NO_DEVICE = ("dlopen", "hiprtc", STARTING)
+
+
+def origin_of(failure: Result, hurried: bool = False) -> Origin:
+    """Returns the origin of a worker's failure. `hurried` says that it ran out of a shortened time limit.
+
+    A crash or a hang is the machine's only inside a driver, or where the kernel can't end the process.
+    """
+    if failure.call.startswith(_CALLS_OF_NO_DEVICE) or failure.error in _NO_ROOM:
+        return "environment"
+    if failure.failed_by == "exception":
+        return "hva"
+    if failure.failed_by:
+        # A failed call that has no name is a library that could not be loaded.
+        return "environment" if failure.failed_by == "call" and not failure.call else "machine"
+    if failure.signal in (SIGKILL, SIGTERM):  # From the kernel when memory runs out, or from a scheduler.
+        return "environment"
+    return "hva" if hurried or not (failure.call or failure.unkillable) else "machine"

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hva.model.result import Origin, Result, Symptom
+
 # Where a check runs. `rank`: on each rank's own devices. `gpu`: there, and on the host's other GPUs too if one rank
 # has it to itself. `host`: once per host, because it uses the whole node.
 Scope = Literal["rank", "gpu", "host"]
@@ -14,9 +16,13 @@ GroupKind = Literal["rank", "pair", "host", "all", "scheduled"]
 Level = Literal["quick", "standard", "burn"]
 # What must end a check for a fault to count as caught.
 CaughtBy = Literal["comparison", "call", "timeout", "finding", "gating finding"]
+# What a check works on. `path`: the fabric between two NICs. `traffic`: data has to cross that path. `peers`: links
+# between a host's GPUs. `every pair`: all those links in turn. `gpudirect`: GPU memory, through the NIC.
+# `optional nic` and `optional peers`: it uses them where the host has them, and passes without.
+Use = Literal["gpu", "nic", "path", "traffic", "peers", "every pair", "gpudirect", "optional nic", "optional peers"]
 
 
-class Unmet(Struct, frozen=True):
+class Unmet(Struct, frozen=True, omit_defaults=True):
     """Why a need isn't met.
 
     `hardware`: the machine doesn't have it. `software`: the installed stack doesn't. `withheld`: the machine has
@@ -29,6 +35,33 @@ class Unmet(Struct, frozen=True):
     for_us_alone: bool = False
     # No healthy machine of this kind meets it: the check is another vendor's, or past a limit that this one documents.
     by_design: bool = False
+    # As in a result, for one that is broken.
+    call: str = ""
+    error: str = ""
+    symptom: Symptom = ""
+    # It is the GPU that is broken, and not the NIC.
+    of_the_gpu: bool = False
+    origin: Origin = "machine"
+
+    @classmethod
+    def from_failure(cls, doing: str, failure: Result, *, of_the_gpu: bool) -> "Unmet":
+        """Returns the broken need of a worker that failed while it found out."""
+        return cls(
+            "broken",
+            f"{doing}: {failure.reason}",
+            call=failure.call,
+            error=failure.error,
+            symptom=failure.symptom,
+            of_the_gpu=of_the_gpu,
+            origin=failure.origin,
+        )
+
+    def as_result(self, rank: int = 0) -> Result:
+        """Returns the result of a check that must pass, and can't start for lack of this need."""
+        if self.kind != "broken":
+            return Result("skip", self.reason, rank)
+        origin = "environment" if self.for_us_alone else self.origin
+        return Result("fail", self.reason, rank, call=self.call, error=self.error, symptom=self.symptom, origin=origin)
 
 
 class FaultSpec(Struct, frozen=True):
@@ -67,7 +100,11 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
     measures: bool = False
     # The kinds of device that it works on (`gpu`, `nic`); they name the part in its results.
     parts: tuple[str, ...] = ()
+    # It decides which devices are locked for the check, and which rules can explain its failure.
+    uses: frozenset[Use] = frozenset()
     needs: tuple[str, ...] = ()
+    # Those of its needs that ask the GPU.
+    gpu_needs: frozenset[str] = frozenset()
     faults: tuple[FaultSpec, ...] = ()
     known_bugs: tuple[KnownBug, ...] = ()
 

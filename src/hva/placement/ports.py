@@ -2,6 +2,7 @@
 
 from hva.diagnose.table import finding
 from hva.model.facts import HostFacts
+from hva.model.parts import Part
 from hva.model.result import Finding
 from hva.model.settings import Config
 from hva.placement.fabric import NicPort, Selection, all_rails, selection
@@ -33,7 +34,7 @@ def _down(host: str, rail: NicPort, fabric: Fabric) -> Finding:
     state = f"{port.state} ({port.phys_state})" if port.phys_state else port.state
     return finding(
         "port-down",
-        f"{host}/{rail}",
+        Part("nic", host, str(rail)),
         f"{rail.nic.name} port {port.number} is {state}, and {role}",
         severity="error" if fabric.needs(rail) else "warning",
         remedy=f"{remedy}; if the port is unused on purpose, pass --ignore-nics {rail}",
@@ -48,7 +49,7 @@ def absent_nics(facts: HostFacts, chosen: Selection) -> list[Finding]:
     def absent(entry: str, what: str, hint: str = "") -> Finding:
         summary = f"{what} the host has {', '.join(map(str, rails)) or 'no NIC'}"
         remedy = f"correct {chosen.source} if the device has another name{hint}; else look for it in lspci and dmesg"
-        return finding("nic-missing", f"{facts.name}/{entry}", summary, remedy=remedy)
+        return finding("nic-missing", Part("nic", facts.name, entry), summary, remedy=remedy)
 
     if chosen.source == "--nics":
         return [absent(entry, f"--nics asks for {entry}, but") for entry in dict.fromkeys(unmatched)]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from hva.diagnose.table import finding
 from hva.model.errors import UsageError
 from hva.model.facts import HostFacts, Placement, Source
+from hva.model.parts import Part
 from hva.model.result import Finding
 from hva.model.settings import Settings
 from hva.placement.fabric import NicPort, Pairing, fabric_rails, nearest, pair, remoteness, usable
@@ -75,7 +76,7 @@ def placement_findings(facts: HostFacts, settings: Settings, placements: Sequenc
         ranks = f"rank {doubled[0]} falls" if len(doubled) == 1 else f"ranks {', '.join(map(str, doubled))} fall"
         fallback = finding(
             "gpu-fallback",
-            f"{facts.name}/GPU 0",
+            Part("gpu", facts.name, "0"),
             f"the host has {len(placements)} ranks and {count} GPU(s) in scope, so local {ranks} back to GPU 0",
             severity="warning",
             remedy=f"run at most {count} rank(s) here, or name each rank's GPU with --device; see `hva topo`",

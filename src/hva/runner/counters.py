@@ -5,7 +5,6 @@ from typing import TypeVar
 
 from msgspec import msgpack
 
-from hva.diagnose.case import path_between, sends_data, uses_of
 from hva.diagnose.counters import counter_findings
 from hva.diagnose.loss import sent_again
 from hva.diagnose.table import finding
@@ -14,6 +13,7 @@ from hva.launch.session import Session
 from hva.model.diagnosis import Counters, LogReading
 from hva.model.facts import RankSlot
 from hva.model.messages import Job, ReadCounters, ReadKernelLog, Task
+from hva.model.parts import Part, path_between
 from hva.model.report import Entry
 from hva.model.result import Finding, Result, Severity
 from hva.runner.diagnosis import Diagnosis
@@ -29,7 +29,7 @@ class CounterMonitor:
         self, session: Session, logs: Mapping[str, LogReading | Result], diagnosis: Diagnosis, steps: Sequence[Step]
     ) -> None:
         self._session, self._diagnosis = session, diagnosis
-        self._crossing = [step for step in steps if step.slots and "path" in uses_of(step.spec)]
+        self._crossing = [step for step in steps if step.slots and step.spec.group == "pair"]
         self._asked: dict[str, ReadCounters] = {}
         gpus, nics = (
             {slot for step in steps if part in step.spec.parts for slot in step.slots} for part in ("gpu", "nic")
@@ -68,7 +68,7 @@ class CounterMonitor:
         readings: tuple[tuple[str, Severity, Mapping[str, Result]], ...]
         readings = (("before", "warning", before), ("after", "error", after))
         return [
-            finding("probe-failed", self._names[host], summary, "observed", severity=severity)
+            finding("probe-failed", Part("host", self._names[host]), summary, "observed", severity=severity)
             for when, severity, unread in readings
             for host, result in unread.items()
             if result.synth != "missing"
@@ -95,13 +95,13 @@ class CounterMonitor:
     def _retransmissions(self, after: Counters, entries: Sequence[Entry]) -> list[Finding]:
         """Tests the path of a run's pair for loss. A sweep tests its own, round by round."""
         passed = {entry.id for entry in entries if entry.status == "pass"}
-        steps = [step for step in self._crossing if step.spec.id in passed and sends_data(step.spec)]
+        steps = [step for step in self._crossing if step.spec.id in passed and "traffic" in step.spec.uses]
         if not steps:
             return []
         one, other = steps[0].slots
         ports = {slot: self._diagnosis.end_of(slot).nic_part for slot in (one, other)}
         path = path_between(*ports.values())
-        if any(each.part == path for entry in entries for result in entry.results for each in result.findings):
+        if any(each.parts == path.leaves for entry in entries for result in entry.results for each in result.findings):
             return []
         again = {slot: sent_again(self._before.get(port, {}), after.get(port, {})) for slot, port in ports.items()}
         ways = sorted((way for way in ((one, other), (other, one)) if again[way[0]]), key=lambda way: -again[way[0]])

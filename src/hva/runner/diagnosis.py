@@ -8,7 +8,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from hva.agent.worker import AWAITING
-from hva.diagnose.case import EXPERIMENTS, Case, End, Question, Use, observation_of, sends_data, signature_of, uses_of
+from hva.diagnose.case import EXPERIMENTS, Case, End, Question, observation_of, unstarted_case
 from hva.diagnose.limits import limit_finding
 from hva.diagnose.reasoning import Conclusion, next_step
 from hva.diagnose.table import finding
@@ -18,8 +18,9 @@ from hva.launch.session import Session
 from hva.model.diagnosis import Observation
 from hva.model.facts import RankSlot
 from hva.model.messages import Job, JobResult, RunExperiment, WorkerUse
+from hva.model.parts import Part
 from hva.model.result import Finding, Result
-from hva.model.spec import CheckSpec, Unmet
+from hva.model.spec import CheckSpec, Unmet, Use
 from hva.placement.fabric import NicPort, all_rails
 from hva.placement.gids import job_gid
 from hva.runner.jobs import Runs, device_name, runs_of
@@ -31,7 +32,7 @@ _STATES = ("NIC state", "GPU state")
 class _Dead(NamedTuple):
     use: Use
     # The GPU, the port, or the two ports of the path.
-    parts: frozenset[str]
+    parts: frozenset[Part]
     finding: Finding
 
 
@@ -121,9 +122,8 @@ class Diagnosis:
         return End(
             host=facts.name,
             nic=str(NicPort(nic, port)) if nic and port else placement.hca,
-            gpu=facts.runtime.label(placement.gpu) if placement.gpu < len(facts.runtime.devices) else None,
+            gpu=facts.runtime.gpu_name(placement.gpu) if placement.gpu < len(facts.runtime.devices) else None,
             gid=port.gid(placement.gid_index) if port and port.link_layer == "Ethernet" else None,
-            nics=tuple(each.name for each in facts.topology.nics),
             api=self._layout.api,
         )
 
@@ -143,18 +143,17 @@ class Diagnosis:
         if not failed or any(map(_needs_no_diagnosis, failures)):
             return None
         slots = [*failed, *(slot for slot in group if slot not in failed)][: 2 if spec.group == "pair" else 1]
-        if spec.scope == "host" and "nic" in spec.parts:
-            slots = [self._on_the_port_named_in(failures[0].reason, slots[0])]
-        signature = signature_of(spec, [each for each in failures if each.failed_by != "partner"])
+        if failures[0].failed_ports:
+            slots = [self._on_port(failures[0].failed_ports[0], slots[0])]
         ends, ticket = [self.end_of(slot) for slot in slots], known_bug(spec, failures, self._layout.api)
-        case = Case(uses_of(spec), signature, failures[0].reason, ends, ticket=ticket)
+        case = Case(spec, spec.uses, failures, ends, ticket=ticket)
         return case, slots
 
-    def _on_the_port_named_in(self, reason: str, slot: RankSlot) -> RankSlot:
-        """A check of the whole host starts its reason with the port that failed, which may not be its slot's."""
+    def _on_port(self, port: str, slot: RankSlot) -> RankSlot:
+        """Returns the slot, moved to another port of its host."""
         topology = self._layout.facts[slot.host].topology
         for rail in all_rails(topology):
-            if reason.startswith(f"{rail}: ") and str(rail) != self.end_of(slot).nic:
+            if str(rail) == port != self.end_of(slot).nic:
                 index = gid.index if (gid := job_gid(rail.port, topology.environ)) else -1
                 placement = replace(slot.placement, hca=rail.nic.name, port=rail.port.number, gid_index=index)
                 return replace(slot, placement=placement)
@@ -163,25 +162,22 @@ class Diagnosis:
     def _unstarted(self, step: Step) -> dict[RankSlot, Result]:
         broken = {slot: each.unmet for slot, each in step.decisions.items() if each.unmet_fails and each.unmet}
         return {
-            slot: Result("fail", unmet.reason, slot.rank, findings=(self._why_broken(step.spec, slot, unmet),))
+            slot: replace(unmet.as_result(slot.rank), findings=(self._why_broken(step.spec, slot, unmet),))
             for slot, unmet in broken.items()
             if unmet.kind == "broken" and self._enabled and not step.spec.synthetic
         }
 
     def _why_broken(self, spec: CheckSpec, slot: RankSlot, unmet: Unmet) -> Finding:
-        if limit := limit_finding(self._layout.facts[slot.host], Result("fail", unmet.reason)):
+        if limit := limit_finding(self._layout.facts[slot.host], unmet.as_result()):
             return limit
-        uses = uses_of(spec) & {"gpu", "nic"}
-        if len(uses) == 2:
-            problem = self._layout.facts[slot.host].runtime.problem
-            uses -= {"nic" if unmet == problem or unmet.reason.startswith("asking for gpu") else "gpu"}
-        case = Case(uses, f"unstarted {unmet.reason}", unmet.reason, [self.end_of(slot)], started=False)
-        return self._reason(case, [slot]).finding
+        if unmet == self._layout.facts[slot.host].runtime.problem:
+            unmet = replace(unmet, of_the_gpu=True)
+        return self._reason(unstarted_case(spec, unmet, self.end_of(slot)), [slot]).finding
 
     def _reason(self, case: Case, slots: Sequence[RankSlot]) -> Conclusion:
         [step] = self._conclusions([(case, slots)])
         if self._layout.facts[slots[0].host].runtime.no_gpu and case.started and "nic" not in case.uses:
-            part, summary = f"the stand-in on {case.ends[0].host}", step.finding.summary
+            part, summary = Part("run", device=f"the stand-in on {case.ends[0].host}"), step.finding.summary
             step = step._replace(finding=finding("stand-in-failed", part, summary, "observed"))
         self._cases_left -= 1
         self._enabled &= self._cases_left > 0
@@ -218,12 +214,14 @@ class Diagnosis:
     def _doomed(self, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Result]:
         doomed = {}
         for use, parts, why in self._dead:
-            hit = [slot for slot in slots if use in uses_of(spec) and _part(self.end_of(slot), use) in parts]
-            if use == "path" and not (len(hit) == 2 and sends_data(spec)):
+            hit = [slot for slot in slots if use in spec.uses and _part(self.end_of(slot), use) in parts]
+            if use == "path" and not (len(hit) == 2 and "traffic" in spec.uses):
                 continue
             reason = f"not run, because of {why.cause} at {why.part}"
             for slot in hit[-1:] if use == "path" else hit:
-                doomed[slot] = Result("fail", reason, slot.rank, device_name(spec, slot), findings=(why,))
+                doomed[slot] = Result(
+                    "fail", reason, slot.rank, device_name(spec, slot), symptom="blocked", findings=(why,)
+                )
         for group in groups_of(spec, slots) if doomed else ():
             if first := next(filter(None, map(doomed.get, group)), None):
                 others = (slot for slot in group if slot not in doomed)
@@ -237,7 +235,7 @@ def _observed(done: Sequence[JobResult]) -> Observation:
     return msgpack.decode(done[-1].answer, type=Observation)
 
 
-def _part(end: End, use: Use) -> str:
+def _part(end: End, use: Use) -> Part:
     return end.gpu_part if use == "gpu" else end.nic_part
 
 

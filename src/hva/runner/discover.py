@@ -16,6 +16,7 @@ from hva.model.diagnosis import LogReading
 from hva.model.facts import CpuPlatform, GpuRuntime, HostFacts
 from hva.model.hosts import fold_hosts
 from hva.model.messages import AskMachine, DetectGpus, LookUpSymbols, ReadKernelLog, ReadMachine, Task, TryCpu
+from hva.model.parts import Part
 from hva.model.result import STARTING, Finding, Result
 from hva.model.settings import Settings
 from hva.model.spec import Unmet
@@ -87,7 +88,7 @@ def _failed_runtime(facts: HostFacts, settings: Settings, failure: Result) -> Gp
     """Describes a failed search. OpenCL is asked last: with no GPU on the bus, what dies there is a CPU runtime."""
     in_opencl = failure.call.startswith("cl") or "OpenCL" in failure.call
     no_gpu = in_opencl and not facts.topology.gpus and settings.backend is None
-    problem = Unmet("broken", f"looking for GPUs failed: {failure.reason}", for_us_alone=no_gpu)
+    problem = replace(Unmet.from_failure("looking for GPUs failed", failure, of_the_gpu=True), for_us_alone=no_gpu)
     return GpuRuntime(backend=settings.backend, problem=problem, no_gpu=no_gpu)
 
 
@@ -107,7 +108,7 @@ def _probe(session: Session, task: Task, kind: Any, **options: Any) -> dict[str,
 
 def _probe_failed(facts: HostFacts, doing: str, result: Result) -> Finding:
     summary = f"{doing} failed: {result.reason}"
-    return limit_finding(facts, result) or finding("probe-failed", facts.name, summary, "observed")
+    return limit_finding(facts, result) or finding("probe-failed", Part("host", facts.name), summary, "observed")
 
 
 def _find_clique_peers(session: Session, runtimes: Mapping[str, GpuRuntime]) -> dict[str, int]:

@@ -13,6 +13,7 @@ from hva.model.errors import LaunchError
 from hva.model.facts import RankSlot
 from hva.model.fleet import Fleet
 from hva.model.hosts import fold_hosts
+from hva.model.parts import Part
 from hva.model.report import Entry, Exercised
 from hva.model.result import Result
 from hva.runner.diagnosis import Diagnosis
@@ -96,7 +97,8 @@ def lost_hosts(session: Session) -> Remarks:
     """Returns a finding for each host that the run has outlived."""
     findings, by_activity = [], dict[str, list[str]]()
     for host, activity in session.lost_during.items():
-        findings.append(finding("host-lost", host, f"it was lost in {activity}: {session.lost[host]}", "observed"))
+        summary = f"it was lost in {activity}: {session.lost[host]}"
+        findings.append(finding("host-lost", Part("host", host), summary, "observed"))
         by_activity.setdefault(f"lost, and left out from {activity} on", []).append(host)
     return Remarks(findings, untested={reason: fold_hosts(hosts) for reason, hosts in by_activity.items()})
 

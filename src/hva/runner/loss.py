@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hva.diagnose.table import finding
 from hva.model.diagnosis import Observation
 from hva.model.facts import RankSlot
-from hva.model.parts import Part, path_between
+from hva.model.parts import path_between
 from hva.model.result import Finding, Severity
 from hva.runner.diagnosis import Diagnosis
 
@@ -40,7 +40,7 @@ def _test(diagnosis: Diagnosis, ways: Sequence[Way]) -> dict[Way, Finding]:
 
 
 def _finding(diagnosis: Diagnosis, way: Way, observation: Observation) -> Finding:
-    sender, target = (Part("nic", end.host, end.nic or "") for end in map(diagnosis.end_of, way))
+    sender, target = (diagnosis.end_of(slot).nic_part for slot in way)
     fate = "twice did not get through" if observation.seen in _GAVE_UP else "succeed only by sending packets again"
     summary = f"writes from {sender} to {target} {fate}: {observation.detail}"
     severity: Severity = "warning" if observation.seen == "retransmits" else "error"

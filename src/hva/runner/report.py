@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from hva.diagnose.parts import pieces
 from hva.gate.gpudirect import routes_by_memory
 from hva.gate.judge import judge
 from hva.gate.plan import Step
@@ -124,14 +123,13 @@ def _speed_findings(state: RunState, entries: Sequence[Entry]) -> list[Finding]:
 
 def _without_echoes(findings: Sequence[Finding]) -> list[Finding]:
     """Drops the unexplained failures on a device that is known to be bad: they say nothing against another."""
-    alone = [
-        (named[0], each) for each in findings if each.severity == "error" and not (named := list(pieces(each.part)))[1:]
-    ]
-    bad, explained = {piece for piece, _ in alone}, {piece for piece, each in alone if each.cause != UNEXPLAINED}
+    alone = [each for each in findings if each.severity == "error" and len(each.parts) == 1]
+    bad = {each.parts[0] for each in alone}
+    explained = {each.parts[0] for each in alone if each.cause != UNEXPLAINED}
 
     def is_echo(each: Finding) -> bool:
-        named = set(pieces(each.part))
-        return each.cause == UNEXPLAINED and any(piece[1] for piece in named & (bad if len(named) > 1 else explained))
+        known = bad if len(each.parts) > 1 else explained
+        return each.cause == UNEXPLAINED and any(part.device and part in known for part in each.parts)
 
     return [each for each in findings if not is_echo(each)]
 

@@ -26,6 +26,7 @@ from hva.model.errors import DeviceInUseError
 from hva.model.facts import RankSlot
 from hva.model.messages import Claim, Job, JudgeNeed, ReadOccupancy
 from hva.model.occupancy import Devices, Grant, Occupancy
+from hva.model.parts import Part
 from hva.model.result import Result
 from hva.model.settings import Config
 from hva.model.spec import CheckSpec, Unmet
@@ -182,7 +183,9 @@ def find_busy_gpus(session: Session, layout: Layout, specs: Sequence[CheckSpec])
         occupancy = msgpack.decode(done.answer, type=Occupancy) if answered else Occupancy(unknown=asked[host])
         where = f" of {layout.facts[host].name}" if len(layout.facts) > 1 else ""
         busy[host] = tuple((gpu, f"GPU {gpu}{where} is busy: {load}") for gpu, load in sorted(occupancy.busy.items()))
-        findings += [finding("gpu-busy", f"GPU {gpu}{where}", why, severity="warning") for gpu, why in busy[host]]
+        for gpu, why in busy[host]:
+            found = finding("gpu-busy", Part("gpu", layout.facts[host].name, str(gpu)), why, severity="warning")
+            findings.append(replace(found, part=f"GPU {gpu}{where}"))
         if gpus := ", ".join(map(str, occupancy.unknown)):
             cause = "its driver doesn't say" if answered else done.result.reason
             notes.append(f"whether other work uses GPU {gpus}{where} is unknown: {cause}")
@@ -202,19 +205,25 @@ class Needs:
         self._session = session
         self._judged: dict[tuple[str, RankSlot], Unmet | None] = {}
 
-    def first_unmet(self, names: Sequence[str], slots: Sequence[RankSlot]) -> dict[RankSlot, Unmet]:
+    def first_unmet(
+        self, names: Sequence[str], slots: Sequence[RankSlot], gpu_needs: frozenset[str] = frozenset()
+    ) -> dict[RankSlot, Unmet]:
         """Returns the first need that each slot lacks, if it lacks any."""
         unmet: dict[RankSlot, Unmet] = {}
         for name in names:
             hopeful = [slot for slot in slots if slot not in unmet]
             new = [slot for slot in hopeful if (name, slot) not in self._judged]
-            for slot, answer in zip(new, ask_slots(self._session, new, JudgeNeed(name), Unmet | None), strict=True):
-                failed = isinstance(answer, Result)
-                self._judged[name, slot] = Unmet("broken", f"asking for {name}: {answer.reason}") if failed else answer
+            task = JudgeNeed(name, name in gpu_needs)
+            for slot, answer in zip(new, ask_slots(self._session, new, task, Unmet | None), strict=True):
+                self._judged[name, slot] = (
+                    Unmet.from_failure(f"asking for {name}", answer, of_the_gpu=task.of_the_gpu)
+                    if isinstance(answer, Result)
+                    else answer
+                )
             unmet.update({slot: lack for slot in hopeful if (lack := self._judged[name, slot])})
         return unmet
 
     def of_check(self, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Unmet]:
         if self._session.settings.sysroot is not None and not spec.replayable:
             return dict.fromkeys(slots, NEEDS_LIVE_MACHINE)
-        return self.first_unmet(spec.needs, slots)
+        return self.first_unmet(spec.needs, slots, spec.gpu_needs)

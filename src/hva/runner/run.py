@@ -20,6 +20,7 @@ from hva.launch.starting import default_limit
 from hva.model.environment import Environment
 from hva.model.errors import CommandError, InterruptError, LaunchError, OutputError
 from hva.model.facts import HostFacts
+from hva.model.parts import Part
 from hva.model.report import Report
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
@@ -203,7 +204,12 @@ def _relevant(remarks: Remarks, selected: Specs) -> Remarks:
 def _hosts_without_devices(layout: Layout) -> Remarks:
     with_nics = {slot.host for slot in layout.slots if slot.placement.hca}
     findings = [
-        finding("no-devices", facts.name, f"neither a GPU nor an RDMA device to check: {problem.reason}", "observed")
+        finding(
+            "no-devices",
+            Part("host", facts.name),
+            f"neither a GPU nor an RDMA device to check: {problem.reason}",
+            "observed",
+        )
         for host, facts in layout.facts.items()
         if (problem := facts.runtime.problem) and host not in with_nics and not layout.settings.filtered
     ]

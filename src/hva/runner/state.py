@@ -12,6 +12,7 @@ from hva.machine.gpus import likely_api
 from hva.model.environment import Environment
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot
 from hva.model.fleet import Fleet
+from hva.model.parts import Part
 from hva.model.report import Entry, Exercised, Gap
 from hva.model.result import Finding
 from hva.model.settings import Config, Settings
@@ -102,7 +103,7 @@ class RunState:
     # The figures of a sweep, if there was one.
     sweep: Fleet | None = None
     # The serial numbers that NVML gave, by part.
-    serials: Mapping[str, str] = field(default_factory=dict)
+    serials: Mapping[Part, str] = field(default_factory=dict)
     remarks: Remarks = field(default_factory=Remarks)
 
     @property

@@ -72,7 +72,7 @@ def _terms(rule: Rule) -> tuple[str, str, str]:
     terms = [f"{name} {' or '.join(seen)}" for name, seen in rule.seen.items()]
     terms += [rule.given.words] if rule.given else []
     terms += ["the host checks find it"] if rule.in_state else []
-    return _USES[rule.on], rule.symptom.words, "; ".join(terms)
+    return _USES[rule.on], rule.trigger.words, "; ".join(terms)
 
 
 def _field(name: str, items: Sequence[str]) -> list[str]:

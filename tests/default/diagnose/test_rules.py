@@ -3,13 +3,14 @@
 import pytest
 
 from hva.agent.catalogue import load_builtin
-from hva.diagnose.case import EXPERIMENTS, Case, End, Question, observation_of, signature_of
+from hva.diagnose.case import EXPERIMENTS, Case, End, Question, observation_of
 from hva.diagnose.reasoning import next_step
 from hva.diagnose.rule import BACK
 from hva.diagnose.rules import RULES
 from hva.diagnose.table import causes_by_code, finding
 from hva.kit.experiments import EXPERIMENT_BODIES
 from hva.model.diagnosis import Observation
+from hva.model.parts import Part
 from hva.model.result import Result
 from hva.model.spec import CheckSpec
 from hva.model.topology import Gid
@@ -36,9 +37,8 @@ def pair(first=ROUTED, second=ROUTED, nic="mlx5_0"):
 
 def diagnosed(uses, failure, seen=(), ends=None, state=(), category="some/family"):
     """`seen` is by experiment, or by (experiment, end). All else works. Returns the conclusion and the case."""
-    ends = ends or (pair() if "path" in uses else [End("node1", "mlx5_0", "GPU 0", api="hip")])
-    signature = signature_of(CheckSpec(id="a_check", category=category), [failure])
-    case, seen = Case(frozenset(uses), signature, failure.reason, ends), dict(seen)
+    ends = ends or (pair() if "path" in uses else [End("node1", "mlx5_0", "0", api="hip")])
+    case, seen = Case(CheckSpec(id="a_check", category=category), frozenset(uses), [failure], ends), dict(seen)
     while isinstance(step := next_step(case), Question):
         answer = seen.get(step) or seen.get(step.experiment, "works")
         case.observations[step] = Observation(answer, "details", findings=state) if isinstance(answer, str) else answer
@@ -124,7 +124,7 @@ def test_an_unknown_cause_lists_only_what_was_tried_and_worked():
 
 
 def test_no_experiment_is_run_once_the_state_and_the_errno_say_enough():
-    state = (finding("memlock-low", "node1", "the limit is low", severity="warning"),)
+    state = (finding("memlock-low", Part("host", "node1"), "the limit is low", severity="warning"),)
     conclusion, case = diagnosed(NIC, refusal("ibv_reg_mr", "ENOMEM"), state=state)
     assert (conclusion.finding.part, conclusion.finding.cause, conclusion.finding.severity) == (
         "node1",
@@ -143,7 +143,7 @@ def nodes():
         acs.put(bridge, config=config_space(0x1D))
     for gpu in iommu.gpus:
         iommu.put(f"{gpu.folder}/iommu_group", type="DMA-FQ")
-    end = End(acs.facts().name, "mlx5_0", f"GPU {acs.gpus[0].bdf}", api="hip")
+    end = End(acs.facts().name, "mlx5_0", acs.gpus[0].bdf, api="hip")
     return end, {"acs-redirect": tuple(judge(acs).findings), "iommu-translating": tuple(judge(iommu).findings)}
 
 
@@ -159,19 +159,19 @@ def nodes():
 def test_a_risk_in_the_state_becomes_the_likely_cause_only_when_its_path_fails(nodes, cause, uses, failure, seen):
     end, states = nodes
     found = diagnosed(uses, failure, seen, [end], states[cause])[0].finding
-    assert (found.part, found.cause, found.evidence, found.severity) == (end.gpu_part, cause, "hypothesis", "error")
+    assert (*found.parts, found.cause, found.evidence, found.severity) == (end.gpu_part, cause, "hypothesis", "error")
     assert named(uses, failure, {}, [end], states[cause])[1] == "unknown"
 
 
 def test_another_gpus_state_explains_nothing():
-    state = (finding("gpu-off-bus", "node1/GPU 0000:2b:00.0", "it is gone"),)
+    state = (finding("gpu-off-bus", Part("gpu", "node1", "0000:2b:00.0"), "it is gone"),)
     for address, cause in (("0000:1b:00.0", "unknown"), ("0000:2b:00.3", "gpu-off-bus")):
-        assert named({"gpu"}, TIMEOUT, ends=[End("node1", gpu=f"GPU {address}")], state=state)[1] == cause
+        assert named({"gpu"}, TIMEOUT, ends=[End("node1", gpu=address)], state=state)[1] == cause
 
 
 @pytest.mark.parametrize(("api", "cause"), [("cuda", "nvidia-peermem-missing"), ("hip", "amd-peermem-missing")])
 def test_gpu_memory_that_cannot_be_registered_names_the_vendors_module(api, cause):
-    ends = [End("node1", "mlx5_0", "GPU 0", api=api)]
+    ends = [End("node1", "mlx5_0", "0", api=api)]
     found = named(DIRECT, refusal("ibv_reg_mr", "EFAULT"), {"GPU memory": "refused"}, ends)
     assert found == ("node1/mlx5_0 + GPU 0", cause)
 
@@ -196,3 +196,21 @@ def test_a_gpus_failure_is_narrowed_down_by_simpler_work(failure, seen, cause):
 def test_an_experiment_that_hva_itself_could_not_carry_out_is_no_evidence():
     for result in (Result("na"), Result("fail", synth="missing"), Result("fail", failed_by="exception")):
         assert observation_of(result).seen == "untried"
+
+
+def test_the_words_of_a_reason_decide_nothing():
+    reason = "no usable GID on a; b is RoCE and c is InfiniBand; RETRY_EXC_ERR; ECC_UNCORRECTABLE after 3 s"
+    failure = Result("fail", reason, failed_by="call", call="ibv_query_port", error="EIO")
+    assert named(PAIR, failure, DEAD)[1] == named({"gpu"}, failure)[1] == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("uses", "symptom", "seen", "cause"),
+    [
+        (NIC, "no-gid", {}, "gid-none"),
+        (PAIR, "mixed-link-layers", {}, "mixed-link-layers"),
+        ({"gpu"}, "stuck", {"kernel": "hangs"}, "gpu-hung"),
+    ],
+)
+def test_a_symptom_leads_to_its_cause_in_any_words(uses, symptom, seen, cause):
+    assert named(uses, Result("fail", "anything", failed_by="comparison", symptom=symptom), seen)[1] == cause

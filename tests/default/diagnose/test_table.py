@@ -3,6 +3,7 @@ import re
 import pytest
 
 from hva.diagnose.table import causes_by_code, families, finding
+from hva.model.parts import Part
 
 
 def test_each_cause_has_a_code_of_its_own_and_all_its_texts():
@@ -14,10 +15,15 @@ def test_each_cause_has_a_code_of_its_own_and_all_its_texts():
 
 
 def test_a_finding_takes_the_tables_remedy_unless_it_has_a_more_exact_one():
-    assert finding("port-down", "node1/mlx5_0", "it is DOWN").remedy == causes_by_code()["port-down"].remedy
-    assert finding("port-down", "node1/mlx5_0", "it is DOWN", remedy="plug it in").remedy == "plug it in"
+    assert (
+        finding("port-down", Part("nic", "node1", "mlx5_0"), "it is DOWN").remedy
+        == causes_by_code()["port-down"].remedy
+    )
+    assert (
+        finding("port-down", Part("nic", "node1", "mlx5_0"), "it is DOWN", remedy="plug it in").remedy == "plug it in"
+    )
 
 
 def test_no_finding_can_be_made_of_a_cause_that_the_table_lacks():
     with pytest.raises(KeyError):
-        finding("gremlins", "node1", "it is broken")
+        finding("gremlins", Part("host", "node1"), "it is broken")

@@ -5,6 +5,7 @@ import pytest
 
 from hva.files.saved import read_report
 from hva.model.errors import UsageError
+from hva.model.parts import Part
 from support.reports import document, entry, perf, save
 
 
@@ -55,3 +56,33 @@ def test_a_report_cut_off_anywhere_is_called_truncated(tmp_path):
 )
 def test_anything_else_is_refused_with_its_cause(tmp_path, data, cause):
     assert cause in refusal(tmp_path / "r.json", data)
+
+
+NIC, GPU = Part("nic", "node1", "mlx5_0"), Part("gpu", "node1", "0000:1b:00.0")
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("node1", [Part("host", "node1")]),
+        ("node1/mlx5_0:2", [Part("nic", "node1", "mlx5_0:2")]),
+        ("node1/mlx5_0 <-> node2/mlx5_0", [NIC, Part("nic", "node2", "mlx5_0")]),
+        ("node1/GPU 0000:1b:00.0 and node1/mlx5_0", [GPU, NIC]),
+        ("node1/mlx5_0 + GPU 0000:1b:00.0", [NIC, GPU]),
+        ("node1/GPU 0000:1b:00.0 -> GPU 1", [GPU, Part("gpu", "node1", "1")]),
+        ("node1/NIC 0000:3b:00.0", [Part("card", "node1", "0000:3b:00.0")]),
+        ("node1/ulimit -s", [Part("component", "node1", "ulimit -s")]),
+        ("GPU 0", [Part("gpu", device="0")]),
+        ("switch a and switch b", [Part("switch", device="a"), Part("switch", device="b")]),
+        ("the fabric", [Part("fabric", device="the fabric")]),
+        ("site/policy.csv:3", [Part("run", device="site/policy.csv:3")]),
+    ],
+)
+def test_findings_that_were_saved_without_parts_get_them(tmp_path, text, parts):
+    old = {"part": text, "cause": "x", "severity": "error", "evidence": "static", "summary": "", "remedy": ""}
+    failed = entry("a", "fail") | {"results": [{"outcome": "fail", "findings": [old]}]}
+    saved = document(failed, findings=[old], launch={"np": 2, "ppn": 1, "hosts": ["node1", "node2"]})
+    (tmp_path / "old.json").write_text(json.dumps(saved))
+    report = read_report(str(tmp_path / "old.json"))
+    assert report.findings == report.tests[0].results[0].findings
+    assert (report.findings[0].part, list(report.findings[0].parts)) == (text, parts)

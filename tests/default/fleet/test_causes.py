@@ -7,11 +7,12 @@ from msgspec import msgpack
 
 from hva.model.diagnosis import Observation
 from hva.model.messages import JobResult, ReadCounters, RunExperiment
+from hva.model.parts import Part
 from hva.model.result import Result
 from support.scripted_fleet import WHOLE, Scripted, errors
 
 BAD = "n1/mlx5_1"
-LOST = Result("fail", "a write ended with RETRY_EXC_ERR", failed_by="comparison", error="LOST")
+LOST = Result("fail", "a write ended with RETRY_EXC_ERR", failed_by="comparison", error="LOST", symptom="undelivered")
 DEAD = {"transfer": "loses all", "other GID": "fails", "default class": "untried"}
 
 
@@ -30,9 +31,10 @@ def fabric(bad=(BAD,), *, fails=True, rises=None, seen=()):
             ]
 
         def _read(self, job):
-            ports = [f"{job.slot.host}/{nic}" for nic in job.task.ports]
+            ports = [Part("nic", job.slot.host, nic) for nic in job.task.ports]
             counters = {
-                port: {name: self.counters[port, name] for name in ("link_downed", "packet_seq_err")} for port in ports
+                port: {name: self.counters[str(port), name] for name in ("link_downed", "packet_seq_err")}
+                for port in ports
             }
             return JobResult(0, Result("pass"), msgpack.encode(counters))
 

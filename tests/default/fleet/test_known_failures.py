@@ -6,6 +6,7 @@ from hva.diagnose.table import finding
 from hva.fleet.report import with_fleet, with_parts
 from hva.gate.policy_csv import parse_policy
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot
+from hva.model.parts import Part
 from hva.model.result import Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec, KnownBug
@@ -20,7 +21,10 @@ def judged(spec, row, reason, allowed=True):
     layout = Layout(settings, {"n1": HostFacts(name="n1", runtime=GpuRuntime(backend="hip"))}, [slot])
     state = planned(layout, [spec], parse_policy(f"c,{row}".encode(), "p"))
     result = Result(
-        "fail", reason, error=reason.partition(" with ")[2], findings=(finding("hip-vmm-bug", "n1/runtime", "no"),)
+        "fail",
+        reason,
+        error=reason.partition(" with ")[2],
+        findings=(finding("hip-vmm-bug", Part("component", "n1", "runtime"), "no"),),
     )
     state = with_runs(state, with_parts(layout, state.plan.steps[0], Runs({slot: result}, 1, 1)))
     report = with_fleet(1, make_report(state, None), state)

@@ -2,8 +2,6 @@ import pytest
 from msgspec.structs import replace
 
 from hva.gate.sharing import busy_slots, describe_load, gpus_used, is_busy, locks_for, nics_used
-from hva.kit.faults import drop
-from hva.kit.verbs.nic import USABLE_NIC
 from hva.model.facts import Placement, RankSlot
 from hva.model.occupancy import GpuLoad, GpuProcess
 from hva.model.settings import Config
@@ -14,8 +12,8 @@ from support.sysfs import Tree, node
 SLOT = RankSlot(rank=0, host="h", worker_index=0, placement=Placement(gpu=1, hca="mlx5_1"))
 
 
-def spec(*parts, **more):
-    return CheckSpec(id="c", category="site/a", parts=parts, **more)
+def spec(*parts, uses=(), **more):
+    return CheckSpec(id="c", category="site/a", parts=parts, uses=frozenset((*parts, *uses)), **more)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +22,7 @@ def spec(*parts, **more):
         (spec(), set(), set()),
         (spec("gpu"), {1}, set()),
         (spec("nic", disruptive=True), set(), {"mlx5_1"}),
-        (spec("gpu", needs=("gpu.peer",)), {0, 1, 2}, set()),
+        (spec("gpu", uses=["peers"]), {0, 1, 2}, set()),
         (spec("gpu", "nic", scope="host"), {0, 1, 2}, {"mlx5_0", "mlx5_1", "mlx5_2"}),
         (spec(disruptive=True), {0, 1, 2}, set()),
         (spec("gpu", "nic", group="pair"), set(), set()),
@@ -89,9 +87,9 @@ def test_the_largest_users_are_named_first():
 def test_a_busy_neighbour_matters_only_to_a_check_that_reaches_it():
     slot = replace(SLOT, busy_gpus=((0, "why"),))
     assert busy_slots(spec("gpu"), [slot]) == {}
-    assert busy_slots(spec("gpu", needs=("gpu.peer",)), [slot]) == {slot: "why"}
+    assert busy_slots(spec("gpu", uses=["peers"]), [slot]) == {slot: "why"}
 
 
 def test_a_gpu_check_that_uses_a_nic_where_there_is_one_locks_it():
-    check = spec("gpu", faults=(drop("post_send").where(USABLE_NIC).spec,))
+    check = spec("gpu", uses=["optional nic"])
     assert nics_used([check], [SLOT], {"h": node(3, "nvidia").facts()}, Config()) == {"h": {"mlx5_1"}}

@@ -13,7 +13,8 @@ from hva.kit.outcomes import result_of
 from hva.launch.session import Failure
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot, RuntimeGpu
 from hva.model.messages import DetectGpus, Job, JudgeNeed, RunCheck
-from hva.model.result import Result
+from hva.model.parts import Part
+from hva.model.result import Result, origin_of
 from hva.model.settings import Config, Settings
 from hva.model.spec import CheckSpec, Unmet
 from hva.runner.jobs import Runs
@@ -33,9 +34,14 @@ def failed(reason, **more):
     return Result("fail", reason, device="GPU 0", **usual | more)
 
 
+def judged(result, hurried=False):
+    return replace(result, origin=origin_of(result, hurried))
+
+
 def answer(result=None, *, task=None, hurried=False, row=None, unmet=None, stopped=None, spared=None, **more):
     """With a `task`, the result is that of a step before the checks."""
     settings = Settings(allow_known_failures=True, config=Config(expect={"gpus": 8}))
+    result = result and (judged(result, hurried) if result.outcome == "fail" else result)
     needs = {("copies", SLOT): unmet} if unmet else {}
     state = planned(Layout(settings, {"node7": FACTS}, [SLOT]), [SPEC], row and Policy([row]), needs)
     if result and not task:
@@ -43,10 +49,10 @@ def answer(result=None, *, task=None, hurried=False, row=None, unmet=None, stopp
     job = Job(SLOT, task or RunCheck("copies"), 1)
     # The worker's own result has no diagnosis yet; only a host check states findings itself.
     raw = result and (result if more.get("stated") else replace(result, findings=()))
-    failures = [Failure(job, raw, hurried)] if result and result.outcome == "fail" else []
-    failures += [Failure(job, each, hurried=False) for each in more.get("others", ())]
+    failures = [Failure(job, raw)] if result and result.outcome == "fail" else []
+    failures += [Failure(job, judged(each)) for each in more.get("others", ())]
     failures += more.get("before", ())
-    return blame.answer_from(make_report(state, stopped), state.plan, more.get("facts", FACTS), failures, spared or {})
+    return blame.answer_from(make_report(state, stopped), more.get("facts", FACTS), failures, spared or {})
 
 
 def missing_library():
@@ -56,7 +62,7 @@ def missing_library():
 
 
 def explained(cause, summary="so it is"):
-    return (finding(cause, "node7/GPU 0000:3b:00.0", summary),)
+    return (finding(cause, Part("gpu", "node7", "0000:3b:00.0"), summary),)
 
 
 HANG = failed("timeout after 12 s in cuInit", synth="timeout", call="cuInit")
@@ -123,7 +129,7 @@ def test_a_known_failure_is_no_fault_whether_it_fails_or_passes(result):
     assert answer(result, row=Row("copies", "known_failure")).state != "faulty"
 
 
-@pytest.mark.parametrize(("task", "part"), [(DetectGpus(), "GPU driver"), (JudgeNeed("gpu"), "GPU 3b:00.0")])
+@pytest.mark.parametrize(("task", "part"), [(DetectGpus(), "GPU driver"), (JudgeNeed("gpu", True), "GPU 3b:00.0")])
 def test_a_hang_that_leaves_no_time_for_any_check_is_a_fault_unless_it_had_too_little_time(task, part):
     given = answer(HANG, task=task, stopped="no time is left")
     assert (given.state, given.message, given.failed) == ("faulty", f"{part}: {HANG.reason}", ("*",))
@@ -132,7 +138,8 @@ def test_a_hang_that_leaves_no_time_for_any_check_is_a_fault_unless_it_had_too_l
 
 def test_checks_that_could_not_start_share_the_excuse_of_their_need():
     bug = failed("KeyError: 3", failed_by="exception")
-    assert answer(bug, task=JudgeNeed("gpu"), unmet=Unmet("broken", f"asking for gpu: {bug.reason}")).state == "unknown"
+    unmet = Unmet.from_failure("asking for gpu", judged(bug), of_the_gpu=True)
+    assert answer(bug, task=JudgeNeed("gpu"), unmet=unmet).state == "unknown"
 
 
 def test_only_a_complete_run_that_left_nothing_alone_stands_for_the_whole_level():
@@ -149,7 +156,10 @@ def test_a_hang_in_the_driver_is_not_excused_by_another_whose_words_begin_alike(
 @pytest.mark.parametrize("fate", ["mended", "down", "gone"])
 def test_a_node_drained_for_a_nic_resumes_only_with_that_nic_active(fate):
     tree = node(gpus=3)
-    fault = answer(failed("mlx5_1: the write was lost"), facts=replace(FACTS, topology=tree.topology()))
+    fault = answer(
+        failed("the writes were lost", failed_ports=("mlx5_0", "mlx5_1")),
+        facts=replace(FACTS, topology=tree.topology()),
+    )
     state = NodeState(frozenset(["DRAIN"]), reason_for(fault, []), gpus_allocated=False)
     if fate == "down":
         tree.port("mlx5_1", state="1: DOWN")
@@ -162,14 +172,14 @@ def test_a_node_drained_for_a_nic_resumes_only_with_that_nic_active(fate):
 
 @pytest.mark.parametrize(("on_the_bus", "state"), [(8, "unknown"), (7, "faulty")])
 def test_gpus_that_a_runtime_had_no_time_to_list_are_missed_only_if_the_bus_lacks_them_too(on_the_bus, state):
-    runtime = GpuRuntime(problem=Unmet("broken", f"looking for GPUs failed: {HANG.reason}"))
+    runtime = GpuRuntime(problem=Unmet.from_failure("looking for GPUs failed", judged(HANG, True), of_the_gpu=True))
     facts = HostFacts(name="node7", topology=node(gpus=on_the_bus).topology(), runtime=runtime)
     findings = (
-        finding("fewer-than-expected", "node7/GPUs", "8 GPUs are expected, and the host has 0"),
-        finding("gpu-runtime-down", "node7", runtime.problem.reason),
+        finding("fewer-than-expected", Part("component", "node7", "GPUs"), "8 GPUs are expected, and the host has 0"),
+        finding("gpu-runtime-down", Part("host", "node7"), runtime.problem.reason),
     )
     counted = failed(f"node7/GPUs: {findings[0].summary}", failed_by="comparison", findings=findings)
-    hurried = Failure(Job(SLOT, DetectGpus(), 1), HANG, hurried=True)
+    hurried = Failure(Job(SLOT, DetectGpus(), 1), judged(HANG, True))
     assert answer(counted, stated=True, facts=facts, before=[hurried]).state == state
 
 
@@ -180,6 +190,6 @@ def test_a_broken_need_is_a_fault_unless_it_is_broken_for_us_alone(for_us_alone,
 
 @pytest.mark.parametrize(("in_container", "state"), [(False, "faulty"), (True, "unknown")])
 def test_nics_without_libibverbs_are_the_nodes_fault_unless_the_hook_runs_in_a_container(in_container, state):
-    found = finding("verbs-library-missing", "node7", "cannot load libibverbs.so.1", "observed")
+    found = finding("verbs-library-missing", Part("host", "node7"), "cannot load libibverbs.so.1", "observed")
     result = failed("node7: cannot load libibverbs.so.1", failed_by="comparison", findings=(found,))
     assert answer(result, stated=True, facts=replace(FACTS, in_container=in_container)).state == state

@@ -16,7 +16,7 @@ SITE = """
     from hva.kit import meter as meter_module
     from hva.model.metric import Link, Receipt
 
-    meter_module.describe_devices = lambda trial: {"model": "X", "device": f"GPU {trial.slot.placement.gpu}"}
+    meter_module._describe_devices = lambda trial: {"model": "X", "device": f"GPU {trial.slot.placement.gpu}"}
 
     @check(category="site/speed", scope="gpu")
     def copies(gpu: Gpu, meter: Meter):

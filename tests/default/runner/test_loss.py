@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from hva.diagnose.case import End
 from hva.model.diagnosis import Observation
 from hva.model.facts import RankSlot
 from hva.runner.loss import loss_findings
@@ -13,7 +14,7 @@ A, B = SLOTS[:2]
 def found(seen, ways=((A, B), (B, A))):
     """`seen` gives what the experiment sees, from the target's host."""
     diagnosis = SimpleNamespace(
-        end_of=lambda slot: SimpleNamespace(host=slot.host, nic="nic"),
+        end_of=lambda slot: End(slot.host, "nic"),
         observe=lambda experiments: [Observation(seen(target.host)) for _, (target, _) in experiments],
     )
     return [(way, each.part, each.severity) for way, each in loss_findings(diagnosis, ways).items()]

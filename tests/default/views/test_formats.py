@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from hva.model.metric import Metric
+from hva.model.parts import Part, device_part, path_between
 from hva.model.result import Finding, Result
 from hva.views.formats import render
 from hva.views.html.marks import Marks
@@ -50,8 +51,10 @@ def test_a_finding_comes_with_the_command_that_repeats_it(name):
 
 
 def test_the_page_marks_every_device_that_a_finding_names():
-    parts = ("node1/mlx5_0 <-> node2/mlx5_1", "node2/mlx5_2 + GPU 1", "node1/GPU 2 -> GPU 3")
-    marks = Marks(report(hosts=("node1", "node2"), findings=tuple(replace(FINDING, part=part) for part in parts)))
+    path = path_between(Part("nic", "node1", "mlx5_0"), Part("nic", "node2", "mlx5_1"))
+    parts = (path, device_part("node2", "mlx5_2 + GPU 1"), device_part("node1", "GPU 2 -> GPU 3"))
+    findings = tuple(replace(FINDING, parts=part.leaves) for part in parts)
+    marks = Marks(report(hosts=("node1", "node2"), findings=findings))
     assert marks.devices_of("node1") == ["mlx5_0", "GPU 2", "GPU 3"]
     assert marks.devices_of("node2") == ["mlx5_1", "mlx5_2", "GPU 1"]
 

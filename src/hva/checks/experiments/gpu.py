@@ -8,6 +8,7 @@ from hva.kit.gpu.peers import reach
 from hva.kit.outcomes import Mismatch
 from hva.kit.patterns import Pattern
 from hva.model.diagnosis import Observation
+from hva.model.parts import device_part
 from hva.model.units import KiB, MiB
 
 _SMALL = 4 * KiB
@@ -51,6 +52,6 @@ def direct_against_staged(gpu: Gpu) -> Observation:
             try:
                 target.expect(Pattern(tag))
             except Mismatch as error:
-                names = (f"GPU {each.device.bdf or each.ordinal}" for each in (one, other))
-                return Observation("corrupts", str(error), part=" -> ".join(names))
+                link = " -> ".join(gpu.runtime.label(each.ordinal) for each in (one, other))
+                return Observation("corrupts", str(error), device_part(gpu.trial.facts.name, link))
     return Observation("works" if pairs else "untried")

@@ -47,9 +47,9 @@ def _deliver(domain: Domain, peer: Peer, size: int) -> Delivery:
         try:
             qp.connect(other)
         except DriverError as refusal:
-            error = str(refusal)
+            error = refusal.name
         if refused := max(error, peer.exchange(error)):
-            raise DriverError("ibv_modify_qp", 0, refused.partition("failed with ")[2])
+            raise DriverError("ibv_modify_qp", 0, refused)
         ours, theirs = paired_regions(own, peer, size)
         if peer.is_initiator:
             try:

@@ -89,13 +89,13 @@ def _path_works(nic: Nic, peer: Peer) -> bool:
         ours, theirs = _swap(nic, peer, nic.region(size), nic.region(size), tag)
         if ours.wrong:
             passed = f"; {SMALL} B passed" if size > SMALL else ""
-            raise Mismatch(ours.problem + passed, error=loss if ours.unsent else "CORRUPT")
+            raise _failure(ours, ours.problem + passed, loss)
         if theirs.wrong:
             if size > SMALL and not ours.unsent:
                 return False
             raise PartnerLost(f"the other direction failed: {theirs.problem}")
         if ours.unsent or theirs.unsent:
-            raise Mismatch(f"the data arrived, but the {ours.unsent or theirs.unsent}")
+            raise Mismatch(f"the data arrived, but the {ours.unsent or theirs.unsent}", symptom="undelivered")
     return True
 
 
@@ -104,9 +104,7 @@ def _burst_arrives(nic: Nic, peer: Peer) -> bool:
     size = nic.trial.size(_BURST_WRITE)
     ours, theirs = _swap(nic, peer, nic.region(size), nic.region(size), tag=8, packets=FEWEST_PACKETS)
     if ours.problem:
-        raise Mismatch(
-            f"single writes passed, and in a burst: {ours.problem}", error="LOSSY" if ours.unsent else "CORRUPT"
-        )
+        raise _failure(ours, f"single writes passed, and in a burst: {ours.problem}", "LOSSY")
     return not theirs.problem
 
 
@@ -127,6 +125,10 @@ def _swap(nic: Nic, peer: Peer, source: Memory, target: Memory, tag: int, packet
     their_unsent = peer.exchange(unsent)
     wrong = _complaint(lambda: target.expect(Pattern(tag + 1 - peer.rank), f"the target on {nic.port.address.name}"))
     return _Leg(unsent, peer.exchange(wrong)), _Leg(their_unsent, wrong)
+
+
+def _failure(leg: _Leg, text: str, loss: str) -> Mismatch:
+    return Mismatch(text, error=loss, symptom="undelivered") if leg.unsent else Mismatch(text, error="CORRUPT")
 
 
 def _complaint(step: Callable[[], object]) -> str:

@@ -29,6 +29,7 @@ Lap = Callable[[Pattern], object]
     disruptive=True,
     timeout_s=120,
     needs=[kernels],
+    uses=["optional peers", "optional nic"],
     catches=[
         drop("launch"),
         flip_bit("launch"),

@@ -68,6 +68,7 @@ def queued_copy_arrives_intact(gpu: Gpu, into: Allocate, out_of: Allocate) -> No
     "Memcpy_Size_Sweep",
     category=CATEGORY,
     timeout_s=180,
+    uses=["optional peers"],
     catches=[
         *(fault(op) for op in ("memcpy", "memcpy_async") for fault in (flip_bit, overrun)),
         *(fault(op).where(a_peer) for op in ("memcpy_peer", "memcpy_peer_async") for fault in (drop, flip_bit)),

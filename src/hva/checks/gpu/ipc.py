@@ -22,6 +22,7 @@ from hva.kit.meter import Meter
 from hva.kit.outcomes import NotCovered
 from hva.kit.patterns import GUARD_SIZE, Pattern, render
 from hva.model.metric import Receipt
+from hva.model.parts import Part
 from hva.model.spec import KnownBug
 from hva.model.units import KiB, MiB
 
@@ -86,7 +87,7 @@ def _try_the_other_mode(gpu: Gpu, child: Child) -> None:
         with suppress(DriverError):
             child.start(_exporter, environment={_LEGACY: value}).finish()
             summary = f"IPC export fails with {_LEGACY}={present}, and works with {value}"
-            host, remedy = gpu.trial.facts.name, f"set {_LEGACY}={value}"
+            host, remedy = Part("host", gpu.trial.facts.name), f"set {_LEGACY}={value}"
             gpu.trial.findings.append(finding("hip-ipc-mode", host, summary, "observed", remedy=remedy))
             return
 

@@ -65,7 +65,8 @@ def gpus_of_a_model_give_the_same_bits(gpu: Gpu) -> None:
     """Ranks that compute the same thing must agree to the bit, or the replicas of a model drift apart."""
     complaints = [complaint for ordinals in _models(gpu) for complaint in _compare(gpu, ordinals)]
     if complaints:
-        raise Mismatch("; ".join(complaints))
+        first = next((each for each in complaints if each.error), complaints[0])
+        raise Mismatch("; ".join(map(str, complaints)), call=first.call, error=first.error)
     gpu.trial.note(f"{sum(map(len, _models(gpu)))} GPUs")
 
 
@@ -77,7 +78,7 @@ def _models(gpu: Gpu) -> list[list[int]]:
     return [ordinals for ordinals in models.values() if len(ordinals) > 1]
 
 
-def _compare(gpu: Gpu, ordinals: list[int]) -> list[str]:
+def _compare(gpu: Gpu, ordinals: list[int]) -> list[Mismatch]:
     """Compares one block of each GPU, and returns every complaint. Other checks compare a GPU's own units."""
     from hva.kit.gpu.numerics import Replicas, majority_vote, rounded_product
     from hva.kit.numbers import difference
@@ -88,13 +89,13 @@ def _compare(gpu: Gpu, ordinals: list[int]) -> list[str]:
             results.append(Replicas(gpu.other(ordinal), problem, blocks=1).verify())
             names.append(gpu_name(gpu, ordinal))
         except DriverError as error:
-            complaints.append(f"{gpu_name(gpu, ordinal)}: {error}")
+            complaints.append(Mismatch(f"{gpu_name(gpu, ordinal)}: {error}", call=error.call, error=error.name))
         except Mismatch as error:
-            complaints.append(str(error))
+            complaints.append(error)
     usual, odd = majority_vote([result.tobytes() for result in results]) if results else (0, [])
     agreeing = len(results) - len(odd)
     for each in odd:
         others = f"{agreeing} GPUs that agree" if agreeing > 1 else names[usual]
         how = difference(problem.number, results[each], results[usual])
-        complaints.append(f"{problem.what}: {names[each]} differs from {others}: {how}")
+        complaints.append(Mismatch(f"{problem.what}: {names[each]} differs from {others}: {how}"))
     return complaints

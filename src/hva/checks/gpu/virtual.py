@@ -173,6 +173,7 @@ def _a_nic_reaches_it(gpu: Gpu, nic: Nic) -> Unmet | None:
     "Vmm_GpuDirectRDMACapable_MultiMap",
     category=CATEGORY,
     needs=[rdma_capable, kernels],
+    uses=["optional nic"],
     catches=[
         drop("launch", 3),
         flip_bit("launch", 8),

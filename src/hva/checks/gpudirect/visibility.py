@@ -92,7 +92,7 @@ def _domain_on(nic: Nic, nic_port: NicPort) -> Domain:
     return Domain(Port(nic.trial, nic_port.nic.name, nic_port.port.number, gid.index))
 
 
-@need("gpudirect.another_nic", after=[FLAG_MEMORY])
+@need("gpudirect.another_nic", after=[FLAG_MEMORY], uses=["gpudirect"])
 def ANOTHER_NIC(gpu: Gpu, nic: Nic) -> Unmet | None:
     if (gpu.device.arch or "").startswith(_PAIRED_ONLY):
         return lacks_hardware("this GPU has GPUDirect only with the NIC that it is paired with")

@@ -85,7 +85,7 @@ def _judge_log(machine: Machine, *, of_the_host: bool) -> None:
         judged = earlier_findings(machine, log, of_the_host=of_the_host)
         machine.trial.findings += [each.finding for each in judged]
         machine.require_seen(
-            (each.finding.part for each in judged if each.unknown), "whether a logged error was cleared"
+            (each.finding.parts[0] for each in judged if each.unknown), "whether a logged error was cleared"
         )
     machine.require(log.every_driver, "an older hva took this snapshot, and kept only some of the kernel's errors")
 

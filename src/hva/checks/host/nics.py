@@ -9,6 +9,7 @@ from hva.kit.host import Damage, Machine, causes, host_check
 from hva.machine import nics, pci
 from hva.machine.files import ABSENT, Entry, Folder
 from hva.machine.pci import route, share_a_switch
+from hva.model.parts import Part
 from hva.model.settings import Config
 from hva.model.topology import NetworkCard, PciGpu, PciPath
 from hva.placement.fabric import NicPort, all_rails, selection
@@ -104,7 +105,7 @@ def _report_idle(machine: Machine, card: NetworkCard, *, sure: bool) -> None:
     else:
         summary = f"it is on the PCI bus with {driver}, and has no RDMA device"
         remedy = "look for its address in dmesg, and turn RoCE on in its firmware; or name the fabric with --nics"
-    machine.report(cause, f"NIC {card.bdf}", summary, sure=sure, remedy=remedy)
+    machine.report(cause, Part("card", machine.facts.name, card.bdf), summary, sure=sure, remedy=remedy)
 
 
 def _cards_of_the_fabric(machine: Machine) -> dict[str, PciPath]:

@@ -3,7 +3,7 @@
 import errno
 
 from hva.kit.host import Damage, Machine, causes, host_check
-from hva.kit.host.fixture import Part
+from hva.kit.host.fixture import Subject
 from hva.kit.host.questions import SHARED_MEMORY, SharedMemory
 from hva.machine import kfd, network, system
 from hva.machine.files import ABSENT, Failure
@@ -57,9 +57,9 @@ def shared_memory_has_room(machine: Machine) -> None:
         machine.report("shm-small", "shm", summary, sure=several and shm.free <= _DEFAULT_LIMIT)
 
 
-def _device_nodes(machine: Machine) -> dict[str, Part]:
+def _device_nodes(machine: Machine) -> dict[str, Subject]:
     """The nodes that the devices in scope are opened through, each with its device."""
-    found: dict[str, Part] = {}
+    found: dict[str, Subject] = {}
     minors = {node.number: node.properties.get("drm_render_minor") for node in kfd.gpu_nodes(machine.root)}
     for gpu in machine.gpus("amd"):
         for partition in gpu.partitions:
@@ -68,7 +68,7 @@ def _device_nodes(machine: Machine) -> dict[str, Part]:
     if machine.gpus("nvidia"):
         # NVIDIA's libraries make their nodes when they first need them.
         names = ["nvidiactl", "nvidia-uvm"]
-        parts: dict[str, Part] = {f"/dev/{name}": name for name in names}
+        parts: dict[str, Subject] = {f"/dev/{name}": name for name in names}
         parts |= {f"/dev/nvidia{gpu.minor}": gpu for gpu in machine.gpus("nvidia")}
         found |= {node: part for node, part in parts.items() if machine.root.exists(node)}
     return found | {f"/dev/infiniband/{rail.nic.uverbs}": rail.nic for rail in machine.rails() if rail.nic.uverbs}

@@ -17,6 +17,7 @@ from hva.kit.verbs.domain import write_locally
 from hva.kit.verbs.needs import UNSUPPORTED, symbol, unless_nic_has
 from hva.kit.verbs.nic import why_port_is_unusable
 from hva.kit.verbs.port import Port, listed_devices, mtu_bytes
+from hva.model.parts import Part
 from hva.model.spec import Unmet
 from hva.model.units import KiB
 from hva.placement.fabric import NicPort
@@ -98,12 +99,13 @@ def every_active_port_carries_a_loopback(nic: Nic) -> None:
         remedy = (
             f"pass --ignore-nics {nic_port} if it isn't meant for RDMA; else `hva --hca {nic_port}` finds the cause"
         )
-        part = f"{trial.facts.name}/{nic_port}"
+        part = Part("nic", trial.facts.name, str(nic_port))
         trial.findings.append(finding("nic-broken", part, summary, "observed", severity="warning", remedy=remedy))
     if failures:
         first = next(iter(failures.values()))
         text = "; ".join(f"{nic_port}: {error}" for nic_port, error in failures.items())
-        raise Mismatch(text, call=first.call, error=first.error if isinstance(first, Mismatch) else first.name)
+        name, symptom = (first.error, first.symptom) if isinstance(first, Mismatch) else (first.name, "")
+        raise Mismatch(text, call=first.call, error=name, symptom=symptom, failed_ports=tuple(map(str, failures)))
     trial.note(", ".join(map(str, working)))
     if spare:
         trial.note(f"not tried, having no GID and no GPU that relies on it: {', '.join(map(str, spare))}")
@@ -125,7 +127,7 @@ def _loop_through(nic: Nic, nic_port: NicPort) -> bool:
         gid_index = gid.index if (gid := job_gid(nic_port.port, nic.trial.facts.topology.environ)) else -1
         if unmet := why_port_is_unusable(nic.trial, nic_port, gid_index):
             if unmet.kind == "broken":
-                raise Mismatch(unmet.reason)
+                raise Mismatch(unmet.reason, call=unmet.call, error=unmet.error, symptom=unmet.symptom)
             return False
         domain = Domain(Port(nic.trial, nic_port.nic.name, nic_port.port.number, gid_index))
     write_locally(domain, domain.loopback()[0], domain.region(64 * KiB))

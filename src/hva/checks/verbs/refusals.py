@@ -127,7 +127,12 @@ def REUSE(nic: Nic) -> Unmet | None:
     return unless_nic_has(nic, reuses_queue_pairs(nic.port), "way to reuse a queue pair after a reset")
 
 
-@check("vat_qp_err_transition", category=CATEGORY, catches=[_NO_ERROR_STATE, _NO_RESET.where(REUSE), HIDE_ERROR])
+@check(
+    "vat_qp_err_transition",
+    category=CATEGORY,
+    sends=False,
+    catches=[_NO_ERROR_STATE, _NO_RESET.where(REUSE), HIDE_ERROR],
+)
 def error_state_flushes_what_is_pending(nic: Nic, peer: Peer) -> None:
     """An abort gets its buffers back by forcing the error state: every pending receive returns, in order, unused."""
     qp, buffers = nic.connect(peer), nic.region(4 * KiB)

@@ -44,9 +44,11 @@ class _Attempt:
     saw_gpu: bool = False
     # The library can't be loaded, or is too old for hva, which says nothing of the devices.
     no_library: bool = False
+    # The name of the driver's error.
+    error: str = ""
 
     def broken(self, reason: str = "") -> Unmet:
-        return Unmet("broken", reason or self.failure, for_us_alone=self.no_library)
+        return Unmet("broken", reason or self.failure, for_us_alone=self.no_library, error=self.error)
 
 
 def detect(backend: BackendName | None, allow_cpu: bool, topology: Topology) -> GpuRuntime:
@@ -111,7 +113,7 @@ def _on_machine_without_gpus(backend: BackendName | None) -> GpuRuntime:
 def _try(backend: BackendName) -> _Attempt:
     if backend == "opencl":
         return _try_opencl()
-    driver, count = load(backend), 0
+    driver, count, name = load(backend), 0, ""
     try:
         count = driver.count_devices()
         failure = _too_old(driver) or ("" if count else f"{driver.vendor.upper()} finds no device")
@@ -120,9 +122,9 @@ def _try(backend: BackendName) -> _Attempt:
     except LibraryError as error:
         return _Attempt(backend, failure=str(error), saw_gpu=count > 0, no_library=True)
     except DriverError as error:
-        failure = str(error)
+        failure, name = str(error), error.name
     too_old = _too_old(driver)
-    return _Attempt(backend, failure=too_old or failure, saw_gpu=count > 0, no_library=bool(too_old))
+    return _Attempt(backend, failure=too_old or failure, saw_gpu=count > 0, no_library=bool(too_old), error=name)
 
 
 def _try_opencl() -> _Attempt:

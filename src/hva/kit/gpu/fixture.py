@@ -40,7 +40,7 @@ def _open(trial: Trial, ordinal: int) -> tuple[Backend, Limits]:
     return warm(("gpu", runtime.backend, ordinal), open_device)
 
 
-@need("gpu")
+@need("gpu", uses=["gpu"])
 def a_gpu(trial: Trial) -> Unmet | None:
     """Requires a GPU, and opens it, so that one that hangs at the start costs one time limit, not one a check."""
     runtime, ordinal = trial.facts.runtime, trial.slot.placement.gpu

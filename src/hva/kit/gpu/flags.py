@@ -75,7 +75,7 @@ def expect_soon(gpu: Gpu, happened: Callable[[], object], otherwise: str) -> Non
     deadline = time.monotonic() + patience
     while not happened():
         if time.monotonic() > deadline:
-            raise Mismatch(f"{otherwise} after {patience:g} s")
+            raise Mismatch(f"{otherwise} after {patience:g} s", symptom="stuck")
         gpu.trial.heed_partner()
         with in_flight("a wait for the GPU"):
             time.sleep(_LOOK_S)

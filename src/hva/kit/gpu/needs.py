@@ -72,7 +72,7 @@ def kernels(gpu: Gpu) -> Unmet | None:
     return None
 
 
-@need("gpu.peer")
+@need("gpu.peer", uses=["peers"])
 def a_peer(gpu: Gpu) -> Unmet | None:
     if peers_of(gpu):
         return None

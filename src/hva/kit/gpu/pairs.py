@@ -52,7 +52,7 @@ def with_atomics(gpu: Gpu) -> list[Pair]:
     return [pair for pair in accessible(gpu) if driver.get("peer_attribute", OUT, key, *map(driver.device, pair))]
 
 
-@need("gpu.pairs", after=[hip_or_cuda])
+@need("gpu.pairs", after=[hip_or_cuda], uses=["peers", "every pair"])
 def peer_pairs(gpu: Gpu) -> Unmet | None:
     return None if accessible(gpu) else no_peer(gpu, "another")
 

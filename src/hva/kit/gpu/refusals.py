@@ -9,6 +9,7 @@ from hva.drivers.call_hooks import falls_back
 from hva.drivers.errors import DriverError
 from hva.kit.gpu.fixture import Gpu
 from hva.machine.files import Root
+from hva.model.parts import Part
 
 # Every release of gVisor gives this as its kernel's build.
 _GVISOR_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
@@ -56,6 +57,6 @@ def likely_cause(gpu: Gpu, cause: Cause, part: str) -> Iterator[None]:
     try:
         yield
     except DriverError:
-        place = f"{gpu.trial.facts.name}/{part}"
+        place = Part("component", gpu.trial.facts.name, part)
         gpu.trial.findings.append(finding(cause, place, _SUMMARIES[cause], "hypothesis"))
         raise

@@ -63,7 +63,8 @@ def reachable(memory: Memory = "device", route: Route | None = None) -> Need:
     after = [hip_or_cuda, kernels]
     if route == "data_direct":
         after.append(symbol(MLX5, "mlx5dv_reg_dmabuf_mr", DATA_DIRECT))
-    return need(f"gpudirect.{memory}.{route or 'any'}", after=after, memory=memory, route=route)(_judge)
+    name = f"gpudirect.{memory}.{route or 'any'}"
+    return need(name, after=after, uses=["gpudirect"], memory=memory, route=route)(_judge)
 
 
 def _judge(gpu: Gpu, nic: Nic, memory: Memory, route: Route | None) -> Unmet | None:

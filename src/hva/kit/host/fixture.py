@@ -20,6 +20,7 @@ from hva.machine.snapshot import Sysroot, answer_path, open_once
 from hva.machine.topology import read_topology
 from hva.model.errors import UsageError
 from hva.model.facts import GpuRuntime, HostFacts
+from hva.model.parts import Part, device_part
 from hva.model.result import Evidence
 from hva.model.settings import Config
 from hva.model.spec import Unmet
@@ -29,7 +30,8 @@ from hva.placement.rails import Fabric, fabric_of
 from hva.placement.scope import Device, devices_of, expected_runtime
 
 T = TypeVar("T")
-Part = PciGpu | RdmaNic | NicPort | str | None
+# What a check may report on: a device, the name of any other part of the host, or None for the host itself.
+Subject = Part | PciGpu | RdmaNic | NicPort | str | None
 
 
 @dataclass(frozen=True)
@@ -145,23 +147,23 @@ class Machine(Fixture):
         topology = self.facts.topology
         raise NotCovered(otherwise if topology.gpus or topology.nics else "the host has no GPU and no RDMA device")
 
-    def require_seen(self, unseen: Iterable[Part], what: str) -> None:
+    def require_seen(self, unseen: Iterable[Subject], what: str) -> None:
         """Call it last: what was found on the other parts is still reported, and an error still fails the check."""
-        if names := list(dict.fromkeys(map(name_of, unseen))):
+        if names := list(dict.fromkeys(self.part_of(each).label or self.facts.name for each in unseen)):
             more = f" and {len(names) - 1} more" if names[1:] else ""
             raise NotCovered(f"{what} is unknown for {names[0]}{more}")
 
-    def error(self, cause: str, part: Part, summary: str, evidence: Evidence = "static") -> None:
+    def error(self, cause: str, part: Subject, summary: str, evidence: Evidence = "static") -> None:
         """The part is surely broken, and the check fails. With no part, it is the host itself."""
         self.report(cause, part, summary, evidence, sure=True)
 
-    def warn(self, cause: str, part: Part, summary: str, evidence: Evidence = "static") -> None:
+    def warn(self, cause: str, part: Subject, summary: str, evidence: Evidence = "static") -> None:
         self.report(cause, part, summary, evidence, sure=False)
 
     def report(
         self,
         cause: str,
-        part: Part,
+        part: Subject,
         summary: str,
         evidence: Evidence = "static",
         *,
@@ -169,10 +171,25 @@ class Machine(Fixture):
         remedy: str | None = None,
     ) -> None:
         """`remedy` replaces the cause's own, where what was seen allows a more exact one."""
-        where = f"{self.facts.name}/{name_of(part)}" if part else self.facts.name
         self.trial.findings.append(
-            finding(cause, where, summary, evidence, severity="error" if sure else "warning", remedy=remedy)
+            finding(
+                cause, self.part_of(part), summary, evidence, severity="error" if sure else "warning", remedy=remedy
+            )
         )
+
+    def part_of(self, subject: Subject) -> Part:
+        host = self.facts.name
+        match subject:
+            case Part():
+                return subject
+            case PciGpu():
+                return Part("gpu", host, subject.bdf)
+            case RdmaNic():
+                return Part("nic", host, subject.name)
+            case NicPort():
+                return Part("nic", host, str(subject))
+        name = str(subject or "")
+        return device_part(host, name, "nic" if self.facts.topology.nic(name.partition(":")[0]) else "component")
 
     def note(self, text: str) -> None:
         self.trial.note(text)
@@ -189,12 +206,6 @@ class Machine(Fixture):
 
 # Of the kind that neither a policy nor --strict turns into a failure.
 NEEDS_LIVE_MACHINE = Unmet("withheld", "it needs the live machine")
-
-
-def name_of(part: Part) -> str:
-    if isinstance(part, PciGpu):
-        return f"GPU {part.bdf}"
-    return part.name if isinstance(part, RdmaNic) else str(part)
 
 
 def saved_runtime(machine: Machine) -> GpuRuntime:

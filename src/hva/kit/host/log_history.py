@@ -13,6 +13,7 @@ from hva.kit.host.questions import NVML
 from hva.kit.outcomes import NotCovered
 from hva.machine.counters import memory_errors, ras_counters, uncorrected_ras_errors
 from hva.machine.nvlink import is_part_of_a_board, module_of
+from hva.model.parts import Part
 from hva.model.result import Finding
 from hva.model.topology import PciGpu, RdmaNic
 from hva.placement.scope import count_alike
@@ -29,11 +30,11 @@ class Judged(NamedTuple):
 def earlier_findings(machine: Machine, log: KernelLog, *, of_the_host: bool) -> list[Judged]:
     """Returns the gravest finding of each cause on each part: for the CPUs and the memory, or for the devices."""
     events = [event for event in events_in(log.lines) if (event.source == "host") == of_the_host]
-    gravest: dict[tuple[str, str], Judged] = {}
+    gravest: dict[tuple[Part, str], Judged] = {}
     for part in logged_parts(machine, events):
         judged = [_judge(machine, log, part, position) for position, _ in last_errors(part.events)]
         judged.sort(key=lambda each: (each.finding.severity == "error", each.unknown))
-        gravest |= {(part.name, each.finding.cause): each for each in judged}
+        gravest |= {(part.part, each.finding.cause): each for each in judged}
     return list(gravest.values())
 
 
@@ -75,11 +76,11 @@ def _still_shows(machine: Machine, part: LoggedPart, event: Event) -> bool | Non
         function = machine.function(device) if sign == "error count" else None
         counts = uncorrected_ras_errors(ras_counters(function)) if function else {}
         return any(counts.values()) if counts else None
-    if part.name.startswith("NVSwitch"):
-        # Only the fabric manager can ask a switch. But every GPU has links to each.
+    if part.part.kind == "component":
+        # An NVSwitch, which only the fabric manager can ask. But every GPU has links to each.
         shown = [_lacks_links_to_switches(machine, gpu) for gpu in machine.gpus("nvidia")]
         return True if any(shown) else None if None in shown else False
-    if part.name:
+    if part.part.kind != "host":
         return None
     counted = memory_errors(machine.root)
     return any(counted.values()) if counted else None

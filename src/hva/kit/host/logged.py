@@ -9,9 +9,10 @@ from hva.diagnose.log_classes import OFF_THE_BUS, ErrorClass
 from hva.diagnose.log_events import Event, events_in
 from hva.diagnose.table import finding
 from hva.drivers.linux import read_kmsg
-from hva.kit.host.fixture import Machine, name_of
+from hva.kit.host.fixture import Machine
 from hva.machine import pci
 from hva.model.diagnosis import LogReading
+from hva.model.parts import Part
 from hva.model.result import Finding
 from hva.model.topology import PciGpu, RdmaNic
 
@@ -19,8 +20,9 @@ _QUOTED = 200
 
 
 class LoggedPart(NamedTuple):
-    # Empty for the host itself.
-    name: str
+    """A part of the host, with the events that the log has about it."""
+
+    part: Part
     # In the log's order.
     events: Sequence[Event]
     device: PciGpu | RdmaNic | None = None
@@ -34,27 +36,30 @@ def logged_parts(machine: Machine, events: Sequence[Event]) -> list[LoggedPart]:
         return []
     nics = [nic for nic in machine.facts.topology.nics if nic.bdf and not nic.withheld_by]
     devices: list[PciGpu | RdmaNic] = [*machine.gpus(), *nics]
-    parts = [LoggedPart(name_of(each), _events_of(machine, each.bdf or "", events), each) for each in devices]
-    parts += [LoggedPart(name, _events_of(machine, at, events)) for name, at in _other_parts(machine, events).items()]
-    parts += [LoggedPart(f"NIC {at}", _events_of(machine, at, events), optional=True) for at in _lost(machine, events)]
+    parts = [LoggedPart(machine.part_of(each), _events_of(machine, each.bdf or "", events), each) for each in devices]
+    parts += [LoggedPart(part, _events_of(machine, at, events)) for part, at in _other_parts(machine, events).items()]
+    for at in _lost(machine, events):
+        parts.append(LoggedPart(Part("card", machine.facts.name, at), _events_of(machine, at, events), optional=True))
     # An SMMU of a kernel before 6.14 names no device; a later one does so in a further line.
     unplaced = not any(event.source == "iommu" and event.address for event in events)
     own = [event for event in events if event.source == "host" or (event.source == "iommu" and unplaced)]
-    return [part for part in (*parts, LoggedPart("", own)) if any(event.kind.cause for event in part.events)]
+    parts.append(LoggedPart(machine.part_of(None), own))
+    return [part for part in parts if any(event.kind.cause for event in part.events)]
 
 
-def _other_parts(machine: Machine, events: Sequence[Event]) -> dict[str, str]:
-    """The addresses, by name, of NVSwitches, of GPUs that only the runtime knows, and of those that left the bus."""
-    parts = {f"GPU {each.bdf}": each.bdf for each in machine.devices if each.bdf and not each.gpu}
+def _other_parts(machine: Machine, events: Sequence[Event]) -> dict[Part, str]:
+    """Returns the addresses of NVSwitches, of GPUs that only the runtime knows, and of those that left the bus."""
+    host = machine.facts.name
+    parts = {Part("gpu", host, each.bdf): each.bdf for each in machine.devices if each.bdf and not each.gpu}
     if machine.gpus("nvidia"):
         switches = {event.address for event in events if event.source == "nvswitch"}
         switches |= set(machine.nvswitches)
-        parts |= {f"NVSwitch {address}": address for address in sorted(switches) if address}
+        parts |= {Part("component", host, f"NVSwitch {at}"): at for at in sorted(switches) if at}
     if machine.facts.topology.gpus and not any(each.withheld_by for each in machine.devices):
         fallen = (event for event in events if event.kind.cause == OFF_THE_BUS.cause and event.address)
         for address in (f"{_slot(event.address)}.0" for event in fallen):
             if not machine.root.exists(f"{pci.DEVICES}/{address}"):
-                parts[f"GPU {address}"] = address
+                parts[Part("gpu", host, address)] = address
     return parts
 
 
@@ -109,9 +114,8 @@ def event_finding(
 ) -> Finding:
     """`when` is the summary up to the quoted line, with `{}` for the error."""
     what = event.kind.what + (f" ({event.code})" if event.code else "")
-    where = f"{machine.facts.name}/{part.name}" if part.name else machine.facts.name
     summary = f"{when.format(what)}: {event.line[:_QUOTED]}"
-    return finding(event.kind.cause, where, summary, severity="error" if sure else "warning", remedy=remedy)
+    return finding(event.kind.cause, part.part, summary, severity="error" if sure else "warning", remedy=remedy)
 
 
 def read_news(machine: Machine, after: int | None) -> LogReading:
@@ -120,10 +124,10 @@ def read_news(machine: Machine, after: int | None) -> LogReading:
     if records is None:
         return LogReading(None)
     events = events_in(record.text for record in records if after is not None and record.number > after)
-    findings: dict[tuple[str, str], Finding] = {}
+    findings: dict[tuple[Part, str], Finding] = {}
     for part in logged_parts(machine, events):
         for _, event in sorted(last_errors(part.events), key=lambda each: each[1].kind.fatal):
             sure = event.kind.fatal and is_needed(machine, part)
             found = event_finding(machine, part, event, "during this run the kernel logged {}", sure=sure)
-            findings[part.name, event.kind.cause] = replace(found, evidence="observed")
+            findings[part.part, event.kind.cause] = replace(found, evidence="observed")
     return LogReading(records[-1].number if records else -1, tuple(findings.values()))

@@ -64,13 +64,12 @@ def why_port_is_unusable(trial: Trial, nic_port: NicPort, gid_index: int) -> Unm
     except DriverError as error:
         if Root().access(node) == errno.EACCES:
             return _broken(f"no permission to open {node}, the node of {name}; its mode should be 0666")
-        return _broken(f"{name} can't be opened: {error}")
+        return Unmet("broken", f"{name} can't be opened: {error}", call=error.call, error=error.name)
     if state != PortState.ACTIVE:
         return _broken(f"no ACTIVE port: {nic_port} is {name_of(PortState, state)} (link: {nic_port.port.phys_state})")
     if gid_index < 0:
-        return _broken(
-            f"no usable GID on {nic_port}; give {nic_port.port.netdev or 'its network interface'} an IP address"
-        )
+        interface = nic_port.port.netdev or "its network interface"
+        return Unmet("broken", f"no usable GID on {nic_port}; give {interface} an IP address", symptom="no-gid")
     return None
 
 

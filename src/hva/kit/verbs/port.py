@@ -148,7 +148,8 @@ class Port:
         here, config, environ = self.address, self.trial.settings.config, self.trial.facts.topology.environ
         if here.ethernet != there.ethernet:
             roce, infiniband = (here, there) if here.ethernet else (there, here)
-            raise Mismatch(f"{roce.name} is RoCE and {infiniband.name} is InfiniBand, so they can't connect")
+            text = f"{roce.name} is RoCE and {infiniband.name} is InfiniBand, so they can't connect"
+            raise Mismatch(text, symptom="mixed-link-layers")
         lid = 0 if here.ethernet else there.lid_from(here)
         route = structs.AhAttr(dlid=lid, sl=job_settings.service_level(config, environ), port_num=self.number)
         other_subnet = here.subnet != there.subnet

@@ -1,15 +1,13 @@
 """Which hosts and devices the report has something against."""
 
-import re
 from typing import Literal
 
 from hva.model.environment import GpuDevice
+from hva.model.parts import Part, device_part
 from hva.model.report import Report
 
 Mark = Literal["", "warning", "error"]
 _ORDER: tuple[Mark, ...] = ("", "warning", "error")
-# As in `node1/mlx5_0 <-> node2/mlx5_0` and `node1/mlx5_0 + GPU 0`.
-_BETWEEN_PARTS = re.compile(r", | (?:and|<->|->|\+) ")
 
 
 def hosts_of(report: Report) -> list[str]:
@@ -27,18 +25,14 @@ class Marks:
         hosts = {node.rank: node.host for node in report.nodes}
         only = next(iter(self._marks)) if len(self._marks) == 1 else ""
         for finding in report.findings:
-            last_host = only
-            for part in _BETWEEN_PARTS.split(finding.part):
-                host, _, device = part.partition("/")
-                host, device = (host, device) if host in self._marks else (last_host, part)
-                last_host = host
-                self._add(host, device.partition(":")[0] if not device.startswith("GPU") else device, finding.severity)
+            for part in finding.parts:
+                self._add(part.host or only, part, finding.severity)
         explained = {name for each in report.findings if each.severity == "error" for name in each.checks}
         for entry in report.tests:
             for result in entry.results if entry.gate_fail and entry.id not in explained else ():
                 if result.outcome == "fail" and result.failed_by != "partner":
-                    for device in result.device.split(" + "):
-                        self._add(hosts.get(result.rank, ""), device, "error")
+                    for part in device_part(hosts.get(result.rank, ""), result.device).leaves:
+                        self._add(part.host, part, "error")
 
     def of_host(self, host: str) -> Mark:
         return worst(*self._marks[host].values())
@@ -53,8 +47,9 @@ class Marks:
         names = (f"GPU {gpu.hip_ordinal}", f"GPU {gpu.bdf}", f"GPU {gpu.hip_ordinal} ({gpu.bdf})")
         return worst(*(self._marks[host].get(name, "") for name in names))
 
-    def _add(self, host: str, device: str, mark: Mark) -> None:
+    def _add(self, host: str, part: Part, mark: Mark) -> None:
         if host in self._marks:
+            device = part.nic_name or part.label
             self._marks[host][device] = worst(self._marks[host].get(device, ""), mark)
 
 
