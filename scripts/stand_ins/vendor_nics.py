@@ -91,7 +91,7 @@ def mlx5dv_create_qp(context, extended, vendors):
 
 
 def data_direct_path(context, buffer, size):
-    ctypes.memmove(buffer, b"/devices/pci51a0:00\0", 20)  # The simulated GPUs' root.
+    ctypes.memmove(buffer, b"/devices/pci0000:00\0", 20)
     return 0
 
 

@@ -46,11 +46,11 @@ class NotCovered(Exception):
 
 
 class NoPart(Exception):
-    """This rank has nothing to do in the check."""
+    """The rank has nothing to do in the check."""
 
 
 class PartnerLost(Exception):
-    """The other rank of the pair has ended while this one still needs it."""
+    """Another rank of the group has ended while the check still needs it."""
 
 
 def expect_equal(seen: T, expected: T, what: str) -> None:

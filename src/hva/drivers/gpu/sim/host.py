@@ -15,6 +15,8 @@ _PEER_MEMORY_MODULES = {
     "cuda": "/sys/module/nvidia_peermem/version",
 }
 _DOMAIN = f"{Device.pci_domain:04x}"
+# The host's own first root, so that a function which really is in sysfs can share it with the GPUs.
+_PCI_ROOT = "pci0000:00"
 # GB/s of every link.
 _BANDWIDTH = 64.0
 
@@ -33,8 +35,8 @@ class SimulatedHost(Host):
         if not variants.has("no-peer-memory"):
             files[_PEER_MEMORY_MODULES[self._api]] = "1.0"
         for address in (Device(self._api, index).pci_address.lower() for index in range(COUNT)):
-            files[f"/sys/devices/pci{_DOMAIN}:00/{address}/numa_node"] = "0"
-            files[f"/sys/bus/pci/devices/{address}"] = Link(f"../../../devices/pci{_DOMAIN}:00/{address}")
+            files[f"/sys/devices/{_PCI_ROOT}/{address}/numa_node"] = "0"
+            files[f"/sys/bus/pci/devices/{address}"] = Link(f"../../../devices/{_PCI_ROOT}/{address}")
         return Root(None, files)
 
     def with_pci_tree(self, facts: HostFacts) -> HostFacts:
