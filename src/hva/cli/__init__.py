@@ -6,7 +6,7 @@ import sys
 # Each is a module of this package with `main(argv) -> int`. Without one of these words, the command is a run.
 COMMANDS = {
     "fleet": "check many hosts and the fabric between them, and name the bad parts",
-    "explain": "say what a check proves, or what a cause means and what mends it",
+    "explain": "say what a check proves, or what a cause means and how to fix it",
     "topo": "show the GPUs, the RDMA ports and the distances between them",
     "snapshot": "save the files that hva reads, to replay this machine with --sysroot",
     "summarize": "show a saved report in brief, or in another format",

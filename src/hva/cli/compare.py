@@ -60,7 +60,7 @@ def add_verdict_flags(parser: Parser, threshold: int) -> None:
         metavar="PERCENT",
         type=_share,
         default=str(threshold),
-        help="the least change; default: %(default)s",
+        help="the smallest change that counts; default: %(default)s",
     )
     add(
         "--fail-on-regression",

@@ -1,4 +1,4 @@
-"""`hva explain`: what a check proves, or what a cause means and what mends it."""
+"""`hva explain`: what a check proves, or what a cause means and how to fix it."""
 
 from hva.cli import streams
 from hva.cli.flags import add_checks_flag, site_files
@@ -12,7 +12,7 @@ from hva.views.explanation import explain_cause, explain_check
 from hva.views.text import columns
 
 _DESCRIPTION = """\
-Says what a check proves, or what a cause means and what mends it.
+Says what a check proves, or what a cause means and how to fix it.
 
   hva explain vat_rdma_write      why it matters, what it needs, and the faults that it catches
   hva explain path-mtu            the symptoms, the remedy, and how hva finds it

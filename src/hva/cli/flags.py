@@ -51,8 +51,8 @@ def add_shared_flags(parser: Parser) -> None:
     add_backend_flags(add)
     add("--allow-busy", action="store_true", help="measure, and run disruptive checks, on a GPU that others use")
     add("--device", metavar="N[,...]", action=Once, help="the GPU of all ranks, or of each local rank")
-    add("--hca", metavar="NAME[,...]", action=Once, help="likewise the NIC, as NAME or NAME:PORT")
-    add("--gid", metavar="N[,...]", action=Once, help="likewise the GID index")
+    add("--hca", metavar="NAME[,...]", action=Once, help="the NIC of all ranks or of each, as NAME or NAME:PORT")
+    add("--gid", metavar="N[,...]", action=Once, help="the GID index of all ranks, or of each local rank")
     add_fabric_flags(add)
     add_expect_flag(add)
     add_sysroot_flag(add)
@@ -95,7 +95,7 @@ def add_policy_flag(add: Callable[..., object]) -> None:
 
 def add_fabric_flags(add: Callable[..., object]) -> None:
     add("--nics", metavar="LIST", action=Once, help="the NICs that are the fabric; default: from NCCL_IB_HCA, or all")
-    add("--ignore-nics", metavar="LIST", action=Once, help="the NICs that are not")
+    add("--ignore-nics", metavar="LIST", action=Once, help="the NICs that are not part of the fabric")
 
 
 def add_expect_flag(add: Callable[..., object]) -> None:
@@ -171,7 +171,7 @@ def _size(text: str) -> int:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     if not _LEAST_MAX_BYTES <= size < 1 << 62:
-        raise argparse.ArgumentTypeError(f"{text!r} is out of range; the least is 4KiB")
+        raise argparse.ArgumentTypeError(f"{text!r} is out of range; the minimum is 4KiB")
     return size - size % _LEAST_MAX_BYTES
 
 
@@ -181,7 +181,7 @@ def _expectations(text: str) -> list[str]:
     for item in text.split(","):
         key, _, value = (word.strip() for word in item.partition("="))
         if key not in get_args(Expectation):
-            raise argparse.ArgumentTypeError(f"{item!r} is none of gpus=N, nics=N and rate=GBPS")
+            raise argparse.ArgumentTypeError(f"{item!r} is not gpus=N, nics=N or rate=GBPS")
         assignments.append(f"expect.{key}={whole_number(1, 10**6)(value)}")
     return assignments
 
@@ -193,7 +193,7 @@ def _saved_machine(arguments: argparse.Namespace) -> str | None:
         if arguments.backend or arguments.hosts:
             raise UsageError("--sysroot names the one machine to judge, so --backend and -hosts can't go with it")
         if not path.isprintable():
-            raise UsageError(f"--sysroot {path!r}: a report can't hold that name")
+            raise UsageError(f"--sysroot {path!r}: the path has characters that a report can't hold")
         open_once(path)
     return path
 
@@ -228,12 +228,10 @@ def add_host_flags(parser: Parser) -> None:
     add("--remote-binary", metavar="PATH", type=_word, help="hva on the other hosts; default: the same path as here")
     add_one = group.add_mutually_exclusive_group().add_argument
     add_one("--forward-env", metavar="LIST", type=_variables, help="the variables that ssh passes on, as NAME or NAME*")
-    add_one("--no-forward-env", action="store_const", const=(), help="pass none on")
+    add_one("--no-forward-env", action="store_const", const=(), help="pass no variables on")
     add("--launch-timeout", metavar="TIME", type=duration, help="for the whole run; default: from the checks' limits")
-    add(
-        "--port", metavar="N", type=whole_number(0, 65535), default=0, help="where hosts dial back; default: a free one"
-    )
-    add("--secret-file", metavar="FILE", type=_word, help="what `hva --worker --join` must know to get in")
+    add("--port", metavar="N", type=whole_number(0, 65535), default=0, help="the port for hosts; default: a free one")
+    add("--secret-file", metavar="FILE", type=_word, help="the secret that each `hva --worker --join` must have")
 
 
 def hosts_from(arguments: argparse.Namespace) -> tuple[str, ...]:
@@ -308,5 +306,5 @@ def _variables(text: str) -> tuple[str, ...]:
     entries = tuple(entry.strip() for entry in text.split(",")) if text.strip() else ()
     for entry in entries:
         if not _VARIABLE.fullmatch(entry):
-            raise argparse.ArgumentTypeError(f"{entry!r} is neither a variable's name nor the start of one and a *")
+            raise argparse.ArgumentTypeError(f"{entry!r} is neither a variable's name nor a prefix such as NCCL_*")
     return entries

@@ -58,7 +58,7 @@ def _parser() -> Parser:
 
     usage = "hva lock run --purpose TEXT [flags] -- COMMAND..."
     add = actions.add_parser("run", description="Holds devices while a command runs.", usage=usage).add_argument
-    add("--purpose", metavar="TEXT", required=True, help="what those who wait are told")
+    add("--purpose", metavar="TEXT", required=True, help="the reason that waiting runs are shown")
     add(
         "--device",
         metavar="N[,...]",
@@ -114,7 +114,7 @@ def _chosen(facts: HostFacts, config: Config, gpus: list[int] | None, hcas: list
         return locks_for(facts, listed, fabric_nics(facts, config))
     nics = [hca.strip().partition(":")[0] for hca in hcas or ()]
     if absent := [ordinal for ordinal in gpus or () if ordinal not in listed]:
-        raise UsageError(f"--device {absent[0]}: {facts.name} has {len(listed)} GPU(s) that we may use")
+        raise UsageError(f"--device {absent[0]}: {facts.name} has {len(listed)} usable GPU(s)")
     if unknown := [name for name in nics if name not in known]:
         raise UsageError(f"--hca {unknown[0]}: {facts.name} has no such NIC{near_misses(unknown[0], known)}")
     return locks_for(facts, gpus or (), nics)

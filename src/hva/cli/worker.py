@@ -17,7 +17,7 @@ Runs this host's ranks for a launcher. With ssh and srun the launcher starts it.
   hva -n 2 -hosts a,b --remote-launcher external --port 7471 --secret-file key      once
   hva --worker --join head:7471 --secret-file key                                   on a, and on b
 
-Exit 0: the launcher has finished with it, whatever the verdict. Exit 4: it was never let in, or was cut off."""
+Exit 0: the launcher has finished with it, whatever the verdict. Exit 4: it was never accepted, or was cut off."""
 
 # The launcher's pod or job may be scheduled well after ours.
 _DIAL_PATIENCE_S = 600
@@ -27,14 +27,14 @@ def main(argv: Sequence[str]) -> int:
     parser = Parser("hva --worker", _DESCRIPTION, usage="hva --worker [flags]")
     add = parser.add_argument
     add("--worker", action="store_true", help=argparse.SUPPRESS)
-    add("--join", metavar="HOST:PORT", type=_address, help="dial the launcher; default: it is on stdin and stdout")
+    add("--join", metavar="HOST:PORT", type=_address, help="connect to the launcher; default: use stdin and stdout")
     add("--secret-file", metavar="FILE", help="the launcher's secret; - reads it from stdin")
     add("--name", metavar="HOST", help="this host in the launcher's -hosts; default: its Slurm or host name")
-    add("--deadline-sec", metavar="TIME", type=duration, default=math.inf, help="end then; default: never")
+    add("--deadline-sec", metavar="TIME", type=duration, default=math.inf, help="stop after this time; default: never")
     arguments = parser.parse(argv)
     deadline = time.monotonic() + arguments.deadline_sec
     if bool(arguments.join) != bool(arguments.secret_file):
-        raise UsageError("--join and --secret-file need each other")
+        raise UsageError("--join and --secret-file must be given together")
     if not arguments.join and os.isatty(0):
         raise UsageError("--worker needs --join HOST:PORT and --secret-file FILE (see hva --worker --help)")
     descriptors = _dial(arguments) if arguments.join else (os.dup(0), os.dup(1))

@@ -89,7 +89,7 @@ def _parse(text: str, path: str) -> object:
             raise UsageError(f"{path}:{error.lineno}: the report is truncated") from None
         raise UsageError(f"{path}:{error.lineno}: not a report: not JSON ({error.msg})") from None
     except (ValueError, RecursionError):
-        raise UsageError(f"{path}: not a report: it nests too deep, or holds an endless number") from None
+        raise UsageError(f"{path}: not a report: it is nested too deeply, or holds a number that is too long") from None
 
 
 def _stops_midway(error: json.JSONDecodeError) -> bool:

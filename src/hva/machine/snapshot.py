@@ -68,7 +68,7 @@ def open_sysroot(path: str | None) -> Sysroot:
         marks = {OLDER_SNAPSHOT: b""} if manifest.hva_version and not manifest.job_files else {}
         return Sysroot(root.changed({**failures, **marks}), manifest.environ)
     if not root.names("/sys") and not root.names("/proc"):
-        raise UsageError(f"{path}: this is no saved machine: it has nothing under sys/ or proc/")
+        raise UsageError(f"{path}: this is not a saved machine: it has nothing under sys/ or proc/")
     return Sysroot(root, os.environ)
 
 

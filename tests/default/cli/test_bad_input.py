@@ -17,7 +17,7 @@ def assert_refused(run, *parts):
         ("prov", "did you mean prove"),
         ("--isolate some", "--isolate"),
         ("--max-bytes lots", "not a size"),
-        ("--max-bytes 0", "the least is 4KiB"),
+        ("--max-bytes 0", "the minimum is 4KiB"),
         ("--seed -1", "--seed"),
         ("-n 0", "-n"),
         ("-n 4 -ppn 2", "no room"),

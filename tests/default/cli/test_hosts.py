@@ -138,7 +138,7 @@ def test_a_list_of_variables_replaces_the_default_one(flags, entries):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--join 127.0.0.1:1", "need each other"),
+        ("--join 127.0.0.1:1", "must be given together"),
         ("--join 127.0.0.1 --secret-file short", "not HOST:PORT"),
         ("--join 127.0.0.1:1 --secret-file short", "at least 16 characters"),
         ("--join 127.0.0.1:1 --secret-file public", "every user can read"),
