@@ -13,8 +13,6 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
 
-from hva.checks.verbs import vendors
-from hva.drivers.gpu.sim.host import SimulatedHost
 from hva.drivers.verbs import structs
 from hva.drivers.verbs.constants import IBV_QP_INIT_ATTR_PD, Event, QpMask, QpState, Status
 from hva.drivers.verbs.tables import IONIC, MLX5, VERBS
@@ -85,7 +83,7 @@ def get_async_event(context, event):
     return 0
 
 
-def mlx5dv_create_qp(context, extended, vendor_attributes):
+def mlx5dv_create_qp(context, extended, vendors):
     if not extended[0].comp_mask & IBV_QP_INIT_ATTR_PD:
         ctypes.set_errno(errno.EINVAL)
         return None
@@ -97,8 +95,6 @@ def data_direct_path(context, buffer, size):
     return 0
 
 
-# The path that `data_direct_path` gives is in the simulator's PCI tree.
-vendors.Root = SimulatedHost("cuda").files
 verbs = [query_device]
 if KIND == "mlx5":
     verbs += [query_ece, set_ece, query_port_speed, open_device, create_qp, get_async_event]
