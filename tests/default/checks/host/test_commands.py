@@ -107,7 +107,7 @@ def test_an_allowed_known_failure_does_not_fail_the_gate_by_its_finding(hva, tmp
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--expect", "gpu=8"), "'gpu=8' is none of"),
+        (("--expect", "gpu=8"), "'gpu=8' is not gpus=N"),
         (("--expect", "gpus=0"), "whole number"),
         (("--sysroot", "absent"), "No such file"),
     ],
