@@ -26,7 +26,7 @@ def _ours(verb: str) -> float:
     """A run in a fork, because a new Python takes ten seconds to start in there."""
     from hva.cli.run import main
     from hva.files.saved import read_report
-    from hva.measure.keys import parse
+    from hva.measure.perf_keys import parse
 
     def run(flags: list[str]) -> None:
         sys.stdout = Path("/dev/null").open("w")  # noqa: SIM115

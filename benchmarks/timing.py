@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from hva.measure.ratios import paired_ratio
+from hva.measure.samples import paired_ratio
 
 T = TypeVar("T")
 HVA = str(Path(sys.executable).with_name("hva"))

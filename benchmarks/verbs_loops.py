@@ -12,7 +12,7 @@ from benchmarks.timing import figure, in_turns
 from hva.drivers.native import address_of, clock, libc_function, native
 from hva.drivers.verbs.loops import GiveUp, HostCalls, PingPongReply, RingState
 from hva.drivers.verbs.structs import SendWr
-from hva.measure.ratios import paired_ratio
+from hva.measure.samples import paired_ratio
 
 DEPTH, OPERATIONS, BLOCK = 128, 1 << 17, 64
 TARGET_NS = 50

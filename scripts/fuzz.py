@@ -18,11 +18,11 @@ with atheris.instrument_imports(include=["hva", "ClusterShell", "tarfile"], excl
     from hva.files.config import load_config
     from hva.files.hosts import parse_hosts
     from hva.fleet.groups import read_groups
+    from hva.gate.authoring import idle_rows
     from hva.gate.conditions import parse_when
-    from hva.gate.lint import idle_rows
-    from hva.gate.policy_csv import parse_policy
+    from hva.gate.policy import parse_policy
     from hva.kit.host import questions
-    from hva.kit.host.kernel_log import device_lines
+    from hva.kit.host.questions import device_lines
     from hva.machine.files import Link, Root
     from hva.machine.snapshot import MANIFEST, Sysroot, answer_path, open_sysroot, pack
     from hva.machine.topology import host_name, read_topology

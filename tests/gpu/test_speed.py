@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from hva.measure.keys import parse
-from hva.measure.ratios import LEAST_PAIRS, paired_ratio
+from hva.measure.perf_keys import parse
+from hva.measure.samples import LEAST_PAIRS, paired_ratio
 from support.cli import Hva
 
 FLAGS = ("--kind", "perf", "--filter", "Memcpy_Size_Sweep", *shlex.split(os.environ.get("HVA_TEST_FLAGS", "")))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 
 from hva.drivers.nvml import read_nvml_loads
-from hva.gate.sharing import describe_load, is_busy
+from hva.gate.devices import describe_load, is_busy
 from hva.machine.files import Root
 from hva.machine.kfd import amd_load
 from hva.machine.system import process_name

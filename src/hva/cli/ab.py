@@ -14,8 +14,8 @@ from hva.cli.compare import add_verdict_flags
 from hva.cli.parser import Parser, whole_number
 from hva.launch.interrupts import interruptible
 from hva.measure.ab import compare_arms
-from hva.measure.figures import figures_of
-from hva.measure.ratios import LEAST_PAIRS
+from hva.measure.samples import LEAST_PAIRS
+from hva.measure.saved_runs import figures_of
 from hva.model.errors import OutputError, UsageError
 from hva.runner.commands import Arm, run_pairs
 from hva.views.blocks import render

@@ -9,7 +9,7 @@ from hva.cli import streams
 from hva.cli.parser import Parser
 from hva.files.saved import read_report
 from hva.measure.compare import compare
-from hva.measure.figures import figures_of
+from hva.measure.saved_runs import figures_of
 from hva.model.errors import UsageError
 from hva.views.blocks import Format, render
 from hva.views.comparison import against_baseline, caveats, listing

@@ -19,12 +19,11 @@ from hva.cli.flags import (
 )
 from hva.cli.parser import HelpWanted, Parser, duration
 from hva.files.storage import is_stream, write_atomically
-from hva.hooks.answer import Answer
 from hva.hooks.budget import budget_of
-from hva.hooks.callers import CALLERS, Caller, caller_of
 from hva.hooks.examination import Request
 from hva.hooks.respond import Hook, Slurm
 from hva.hooks.slurm_node import Node
+from hva.hooks.status import CALLERS, Caller, HealthStatus, caller_of
 from hva.model.errors import OutputError, UsageError
 from hva.model.report import Report
 from hva.model.settings import Settings
@@ -53,11 +52,11 @@ def main(argv: Sequence[str]) -> int:
         raise
     except UsageError as error:
         streams.complain(str(error))
-        answer = Answer("unknown", str(error), error_code=error.exit_code)
+        answer = HealthStatus("unknown", str(error), error_code=error.exit_code)
     except (Exception, KeyboardInterrupt) as error:
         with suppress(OSError):
             traceback.print_exc()
-        answer = Answer("unknown", f"hva itself failed: {error!r}")
+        answer = HealthStatus("unknown", f"hva itself failed: {error!r}")
     _say(caller.line(answer))
     return caller.exit_code(answer)
 

@@ -4,7 +4,7 @@ import os
 
 from hva.agent.loop import Loop
 from hva.cli import streams
-from hva.gate.lint import idle_rows
+from hva.gate.authoring import idle_rows
 from hva.gate.policy import Policy
 from hva.gate.selection import api_of, select, time_limit, without_unwanted_synthetic
 from hva.launch.interrupts import interruptible

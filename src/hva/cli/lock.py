@@ -12,7 +12,7 @@ from hva.cli import streams
 from hva.cli.flags import add_config_flags, add_fabric_flags, config_from
 from hva.cli.parser import Once, Parser, whole_number
 from hva.files.config import load_config
-from hva.gate.sharing import fabric_nics, locks_for
+from hva.gate.devices import fabric_nics, locks_for
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
 from hva.model.errors import OutputError, UsageError, near_misses

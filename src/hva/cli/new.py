@@ -12,7 +12,7 @@ from hva.files.storage import decode_text, read_input, write_atomically
 from hva.gaps.proposals import Proposal, Proposals
 from hva.gaps.skeleton import skeleton
 from hva.gate.conditions import parse_when
-from hva.gate.policy_csv import parse_policy
+from hva.gate.policy import parse_policy
 from hva.kit.check import validate_names
 from hva.model.errors import UsageError, near_misses
 from hva.model.units import MiB

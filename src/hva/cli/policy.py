@@ -7,7 +7,7 @@ from hva.cli import streams
 from hva.cli.parser import Parser
 from hva.files.saved import read_report
 from hva.files.storage import is_stream, write_atomically
-from hva.gate.drafting import draft
+from hva.gate.authoring import draft
 from hva.model.errors import UsageError
 from hva.views.policy import policy_text
 

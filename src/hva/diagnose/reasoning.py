@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from hva.diagnose.case import EXPERIMENTS, Case, End, Question
-from hva.diagnose.rule import ANY, BACK, Rule
-from hva.diagnose.rules import RULES
+from hva.diagnose.rules import ANY, BACK, RULES, Rule
 from hva.diagnose.table import finding
 from hva.model.diagnosis import Observation
 from hva.model.parts import Part, combination

@@ -11,7 +11,7 @@ from hva.fleet.findings import Attribution
 from hva.fleet.matrix import Pair, Port
 from hva.fleet.place import rail_at
 from hva.fleet.planner import PairSchedule, Rate, Side
-from hva.measure.doubts import receipt_of
+from hva.measure.shortfalls import receipt_of
 from hva.model.diagnosis import Counters
 from hva.model.facts import RankSlot
 from hva.model.fleet import DIRECTIONS, FLOW_ERRORS, GPU_ERRORS, GPU_MEMORY_CHECK, HOST_MEMORY_CHECK, Flow

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hva.fleet.matrix import Pair, PairMatrix, Port, by_rail, failing_ports, intermittent_ports
 from hva.fleet.partners import REFERENCES, PartnerPicker, Round, all_pairs_rounds, cross_rail_rounds, opening_rounds
+from hva.measure.shortfalls import slow_below
 from hva.model.fleet import DIRECTIONS, Direction, Flow
 
 # After this many rounds no port gets a partner only for coverage.
@@ -18,8 +19,6 @@ _RETRY_ROUNDS = 18
 _CLOSING_ROUNDS = 4
 MOST_ROUNDS = 2 + _RETRY_ROUNDS + _CLOSING_ROUNDS
 _GPU_FAILURES = 2
-# This many standard deviations, as the median absolute deviation estimates them.
-_DEVIATIONS = 4 * 1.4826
 
 
 class Rate(NamedTuple):
@@ -88,8 +87,7 @@ class Speeds:
         for kind, each in rates.items():
             middle = median(each)
             spread = median(abs(rate - middle) for rate in each)
-            # In a fleet that is half slow the spread is the gap itself, and must not hide it.
-            usual[kind] = middle, min(self._share * middle, max(middle - _DEVIATIONS * spread, self._share**2 * middle))
+            usual[kind] = middle, slow_below(middle, self._share, spread)
         return usual
 
     def matrix(self, among: Collection[Port]) -> PairMatrix:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from hva.model.environment import Environment
-from hva.placement.keys import NIC_KEYS
+from hva.placement.environment import NIC_KEYS
 
 _OPERATORS = {
     ">=": operator.ge,

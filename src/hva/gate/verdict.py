@@ -1,4 +1,4 @@
-"""The verdict of a whole run."""
+"""The conclusions of a whole run: its verdict, its merged findings, and the GPUDirect routes that work."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from hva.diagnose.table import blames_the_machine
 from hva.gate.judge import is_known_failure
 from hva.model.environment import Environment
+from hva.model.gpudirect import CATEGORY, RouteState, subject_of
 from hva.model.report import Entry, Summary
 from hva.model.result import Finding
 
@@ -84,3 +85,25 @@ def _likeness(environment: Environment) -> tuple[object, ...]:
         frozenset(environment.symbols.items()),
         environment.rdma_devices[0].fw_ver if environment.rdma_devices else None,
     )
+
+
+_WORST_LAST: tuple[RouteState, ...] = ("untried", "works", "fails")
+
+
+def routes_by_memory(entries: Iterable[Entry]) -> dict[str, dict[str, RouteState]]:
+    """A route works if its checks passed wherever they ran. Empty if none was tried."""
+    table: dict[str, dict[str, RouteState]] = {}
+    for entry in entries:
+        if entry.category == CATEGORY and (subject := subject_of(entry.id)):
+            memory, route = subject
+            routes = table.setdefault(memory, {})
+            routes[route] = max(routes.get(route, "untried"), _state(entry), key=_WORST_LAST.index)
+    return table if any(state != "untried" for routes in table.values() for state in routes.values()) else {}
+
+
+def _state(entry: Entry) -> RouteState:
+    """A check that couldn't start, or that an interrupt kept from running, fails without having tried anything."""
+    if any(result.failed_by or result.synth in ("crash", "timeout", "corrupt") for result in entry.results):
+        return "fails"
+    outcomes = {result.outcome for result in entry.results}
+    return "works" if "pass" in outcomes and "fail" not in outcomes else "untried"

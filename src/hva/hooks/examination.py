@@ -13,9 +13,9 @@ from hva.agent import processes
 from hva.agent.channel import Channel
 from hva.agent.loop import Loop
 from hva.gate.selection import select
-from hva.hooks.answer import Answer
-from hva.hooks.blame import answer_from
 from hva.hooks.budget import Budget
+from hva.hooks.health import health_of
+from hva.hooks.status import HealthStatus
 from hva.launch.agents import fork_agent
 from hva.launch.session import Deadline, Session
 from hva.model.errors import CommandError
@@ -52,19 +52,21 @@ class Examination:
 
     def __init__(self, loop: Loop, request: Request, budget: Budget) -> None:
         self._loop, self._budget = loop, budget
-        self._heard: list[Answer | str] = []
+        self._heard: list[HealthStatus | str] = []
         self._child = fork_agent(loop, partial(_serve, request, budget))
-        self._channel = Channel(loop, self._child.descriptors, Answer | str, self._heard.append, lambda garbage: None)
+        self._channel = Channel(
+            loop, self._child.descriptors, HealthStatus | str, self._heard.append, lambda garbage: None
+        )
 
-    def answer(self) -> Answer:
+    def answer(self) -> HealthStatus:
         self._wait(self._budget.answer_due, self._first_answer)
         if answer := self._first_answer():
             return answer
         if self._loop.caught:
-            return Answer("unknown", f"interrupted by {self._loop.caught.name}")
+            return HealthStatus("unknown", f"interrupted by {self._loop.caught.name}")
         if self._channel.closed:
-            return Answer("unknown", f"hva itself failed: {self._child.last_words() or 'its process died'}")
-        return Answer("unknown", f"the run gave no answer within --timeout {self._budget.timeout_s:g}")
+            return HealthStatus("unknown", f"hva itself failed: {self._child.last_words() or 'its process died'}")
+        return HealthStatus("unknown", f"the run gave no answer within --timeout {self._budget.timeout_s:g}")
 
     def finish(self) -> list[str]:
         """Waits, as long as it may, until the devices are free for the next job. Returns what could not be written."""
@@ -74,8 +76,8 @@ class Examination:
         self._child.output.close()
         return [each for each in self._heard if isinstance(each, str)]
 
-    def _first_answer(self) -> Answer | None:
-        return next((each for each in self._heard if isinstance(each, Answer)), None)
+    def _first_answer(self) -> HealthStatus | None:
+        return next((each for each in self._heard if isinstance(each, HealthStatus)), None)
 
     def _wait(self, deadline: float, over: Callable[[], object]) -> None:
         while not (over() or self._channel.closed or self._loop.caught) and time.monotonic() < deadline:
@@ -89,13 +91,13 @@ def _serve(request: Request, budget: Budget, descriptors: tuple[int, int]) -> No
     os.environ["NCCL_CONF_FILE"] = os.environ.get("NCCL_CONF_FILE") or os.devnull
     hook = Channel(Loop(), descriptors, None, lambda message: None, lambda garbage: None)
 
-    def tell(message: Answer | str) -> None:
+    def tell(message: HealthStatus | str) -> None:
         hook.send(message)
         hook.flush()
 
     def answer(report: Report, state: RunState, session: Session) -> None:
         facts = next(iter(state.layout.facts.values()), HostFacts(name=""))
-        tell(answer_from(report, facts, session.failures, state.spared))
+        tell(health_of(report, facts, session.failures, state.spared))
 
     def save(report: Report, final: bool) -> None:
         troubles = request.save(report, final)
@@ -118,7 +120,7 @@ def _serve(request: Request, budget: Budget, descriptors: tuple[int, int]) -> No
     except CommandError as refusal:
         error = refusal
     if error:  # Only the first answer counts, so this is for a run that never reached its host.
-        tell(Answer("unknown", _encodable(str(error)), error_code=max(error.exit_code, 2)))
+        tell(HealthStatus("unknown", _encodable(str(error)), error_code=max(error.exit_code, 2)))
 
 
 def _select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec]:

@@ -5,12 +5,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from hva.hooks.answer import Answer
 from hva.hooks.budget import Budget
-from hva.hooks.callers import SCRIPT_CONTEXT, Caller
 from hva.hooks.examination import Examination, Request
 from hva.hooks.slurm_job import job_masks
 from hva.hooks.slurm_node import Node
+from hva.hooks.status import SCRIPT_CONTEXT, Caller, HealthStatus
 from hva.launch.interrupts import interruptible
 from hva.machine.files import Root
 from hva.model.errors import LaunchError, OutputError
@@ -66,7 +65,7 @@ class Hook:
             return f"a job may have the GPUs: {error}"
         return "Slurm has given GPUs to a job" if allocated else ""
 
-    def _tell_slurm(self, answer: Answer, for_a_job: bool) -> int:
+    def _tell_slurm(self, answer: HealthStatus, for_a_job: bool) -> int:
         """A prolog or epilog sees too little of the node to resume it."""
         slurm, done = self.slurm, None
         try:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import PurePath
 
-from hva.hooks.callers import SCRIPT_CONTEXT
+from hva.hooks.status import SCRIPT_CONTEXT
 from hva.machine import kfd
 from hva.machine.files import Root
 from hva.model.errors import UsageError

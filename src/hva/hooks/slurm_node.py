@@ -8,7 +8,7 @@ import subprocess
 import time
 from dataclasses import dataclass
 
-from hva.hooks.answer import WHOLE_RUN, Answer, fitted
+from hva.hooks.status import WHOLE_RUN, HealthStatus, fitted
 from hva.model.errors import LaunchError
 
 # Slurm's database keeps 255 bytes, and Slurm may append to ours.
@@ -64,7 +64,7 @@ class Node:
         flags = frozenset(re.findall(r"\w+", state[1]))
         return NodeState(flags, reason[1] if reason else "", counts_a_gpu(used[1] if used else ""))
 
-    def drain(self, answer: Answer, deadline: float) -> str:
+    def drain(self, answer: HealthStatus, deadline: float) -> str:
         """Returns what it did."""
         state = self.state(deadline)
         if (state.drained or state.reason) and not state.drained_by:
@@ -77,7 +77,7 @@ class Node:
         self._run(deadline, "update", f"NodeName={self.name}", "State=DRAIN", f"Reason={reason}")
         return f"drained {self.name}"
 
-    def resume(self, answer: Answer, deadline: float) -> str | None:
+    def resume(self, answer: HealthStatus, deadline: float) -> str | None:
         """Returns what it did, or why it did nothing to a node that hva had drained."""
         state = self.state(deadline)
         if not state.drained_by:
@@ -114,7 +114,7 @@ def counts_a_gpu(gres: str) -> bool:
     return any(item[0] in ("gpu", "shard", "mps") and item[-1] != "0" for item in items)
 
 
-def reason_for(answer: Answer, earlier: list[str]) -> str:
+def reason_for(answer: HealthStatus, earlier: list[str]) -> str:
     """It ends with the checks that must pass again: those that failed now, and those of an earlier drain."""
     checks = [each if _PLAIN_ID.fullmatch(each) else WHOLE_RUN for each in (*earlier, *answer.failed)]
     checks = list(dict.fromkeys(checks))
@@ -126,7 +126,7 @@ def reason_for(answer: Answer, earlier: list[str]) -> str:
     return fitted(f"hva: {answer.message}", _REASON_LIMIT - len(ending)) + ending
 
 
-def why_not_resume(state: NodeState, answer: Answer) -> str | None:
+def why_not_resume(state: NodeState, answer: HealthStatus) -> str | None:
     if held := sorted(flag for flag in state.flags if flag.startswith(("DOWN", "FAIL", "REBOOT", "INVAL"))):
         return f"it is {held[0]}"
     devices = [each for each in state.drained_by if _ADDRESS.fullmatch(each)]

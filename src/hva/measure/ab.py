@@ -5,9 +5,17 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
-from hva.measure.changes import Change, count_regressions, status_changes, version_changes
-from hva.measure.figures import Figure, Key, figures_of, in_order
-from hva.measure.ratios import PairedRatio, paired_ratio
+from hva.measure.samples import PairedRatio, paired_ratio
+from hva.measure.saved_runs import (
+    Change,
+    Key,
+    MetricSummary,
+    count_regressions,
+    figures_of,
+    in_order,
+    status_changes,
+    version_changes,
+)
 from hva.model.report import Report
 
 # Of B against A. `?`: the unit is unknown. `gone` and `new`: only A, or only B, ever had a figure.
@@ -56,7 +64,7 @@ def judge(ratio: PairedRatio | None, higher_is_better: bool, threshold: float) -
     return "same" if ratio and ratio.low >= 1 - threshold and ratio.high <= 1 + threshold else "inconclusive"
 
 
-def _row(key: Key, a: Sequence[Figure | None], b: Sequence[Figure | None], threshold: float) -> Row:
+def _row(key: Key, a: Sequence[MetricSummary | None], b: Sequence[MetricSummary | None], threshold: float) -> Row:
     first = next(figure for figure in (*a, *b) if figure)
     # A zero is no measurement, and so leaves its pair out.
     values_a, values_b = (

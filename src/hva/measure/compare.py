@@ -4,8 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hva.measure.changes import Change, count_regressions, status_changes, version_changes
-from hva.measure.figures import Figure, Key, figures_of, in_order
+from hva.measure.saved_runs import (
+    Change,
+    Key,
+    MetricSummary,
+    count_regressions,
+    figures_of,
+    in_order,
+    status_changes,
+    version_changes,
+)
 from hva.model.report import Report
 
 # `~`: no change shows. `?`: nothing may be concluded. `gone` and `new`: only one side has a figure.
@@ -17,8 +25,8 @@ _ROUNDING = 1e-12
 @dataclass(frozen=True)
 class Row:
     key: Key
-    before: Figure | None
-    after: Figure | None
+    before: MetricSummary | None
+    after: MetricSummary | None
     verdict: Verdict
     # The median's change, as a share of the baseline's.
     delta: float | None = None
@@ -46,14 +54,14 @@ def compare(baselines: Sequence[Report], reports: Sequence[Report], threshold: f
     return Comparison(rows, status_changes(baselines, reports), version_changes(baselines, reports), runs)
 
 
-def _row(key: Key, before: Figure | None, after: Figure | None, threshold: float) -> Row:
+def _row(key: Key, before: MetricSummary | None, after: MetricSummary | None, threshold: float) -> Row:
     if before is None or after is None:
         return Row(key, before, after, "gone" if before else "new")
     if before.unit != after.unit:
         return Row(key, before, after, "?", note=f"it was in {before.unit or 'no unit'}")
     delta = after.median / before.median - 1
-    if doubt := before.flaw or after.flaw or ("unknown unit" if after.higher_is_better is None else ""):
-        return Row(key, before, after, "?", delta, doubt)
+    if shortfall := before.flaw or after.flaw or ("unknown unit" if after.higher_is_better is None else ""):
+        return Row(key, before, after, "?", delta, shortfall)
     if abs(delta) <= threshold + _ROUNDING:
         return Row(key, before, after, "~", delta)
     if after.low <= before.high and before.low <= after.high:

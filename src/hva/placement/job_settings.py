@@ -1,8 +1,12 @@
-"""Reads what the job's NCCL settings choose: numbers, the traffic class, the partition, and NVLink between hosts."""
+"""Works out what the job's NCCL settings choose: numbers, the traffic class, the partition, and the IP interfaces."""
 
 import re
 from collections.abc import Mapping, Sequence
+from ipaddress import IPv4Address, IPv6Address
+from typing import NamedTuple
 
+from hva.machine.files import Root
+from hva.machine.network import INTERFACES
 from hva.model.settings import Config
 
 _NUMBER = re.compile(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]+))", re.ASCII)
@@ -65,3 +69,95 @@ def why_cliques_are_unused(environ: Mapping[str, str]) -> str | None:
     """Returns the setting that keeps NCCL from using NVLink between hosts, if there is one."""
     off = (f"{name}={value}" for name, value in TURNED_OFF_BY.items() if nccl_number(environ, name, -1) == value)
     return next(off, None)
+
+
+# Without a setting, the first of these that takes any interface counts.
+_DEFAULT_ORDER = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
+# The bridges of containers and VMs, and Kubernetes' dummies: every host has the same address on them.
+_HOST_LOCAL = re.compile(
+    r"(docker|virbr|podman|cni-podman|lxcbr|lxdbr|incusbr|kube-ipvs)[0-9]+|docker_gwbridge|br-[0-9a-f]{12}"
+    r"|veth[0-9a-f]{7,8}|nodelocaldns"
+)
+_FAMILIES = {"AF_INET": 4, "AF_INET6": 6}
+_IFF_UP = 0x1
+# An address, and the name of its interface.
+NamedAddress = tuple[str, IPv4Address | IPv6Address]
+
+
+class Interface(NamedTuple):
+    name: str
+    # False too where its state is unknown.
+    down: bool
+    # The first that NCCL may take. None if it has none, or if the addresses are unknown.
+    address: IPv4Address | IPv6Address | None
+    addressless: bool
+
+    @property
+    def usable(self) -> bool:
+        return not (self.down or self.addressless)
+
+    @property
+    def local_kind(self) -> str | None:
+        """Says what it is, if no other host can reach it."""
+        if self.name == "lo":
+            return "the loopback interface"
+        return "a virtual interface of this host alone" if _HOST_LOCAL.fullmatch(self.name) else None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.address})" if self.address else self.name
+
+
+def named_interfaces(environ: Mapping[str, str], setting: str) -> str | None:
+    """NCCL and Gloo both ignore a value of one character."""
+    value = environ.get(setting, "")
+    return value if len(value) > 1 else None
+
+
+def takes(setting: str, interface: str) -> bool:
+    """Applies NCCL's rule: a leading `^` excludes, and then a `=` asks for whole names instead of prefixes."""
+    names = setting.removeprefix("^")
+    entries = [name for entry in names.removeprefix("=").split(",") if (name := entry.partition(":")[0])]
+    named = not entries or (interface in entries if names.startswith("=") else interface.startswith(tuple(entries)))
+    return named != setting.startswith("^")
+
+
+def list_interfaces(root: Root, addresses: Sequence[NamedAddress] | None, family: str = "") -> list[Interface]:
+    """Returns them in NCCL's order: that of their addresses, or of their numbers where those are unknown.
+
+    `family` is as in NCCL_SOCKET_FAMILY.
+    """
+    first: dict[str, IPv4Address | IPv6Address] = {}
+    for name, address in addresses or ():
+        if _FAMILIES.get(family, address.version) == address.version and address != IPv6Address("::1"):
+            first.setdefault(name.partition(":")[0], address)
+    others = [name for name in root.names(INTERFACES) if name not in first and name != "bonding_masters"]
+    if addresses is None:
+        others.sort(key=lambda name: _position(root, name))
+    return [
+        Interface(name, _is_down(root, name), first.get(name), addresses is not None and name not in first)
+        for name in (*first, *others)
+    ]
+
+
+def default_choice(interfaces: Sequence[Interface]) -> list[Interface]:
+    """Returns those that NCCL's own search matches, with any before them that are down."""
+    passed_over: list[Interface] = []
+    for rule in _DEFAULT_ORDER:
+        matched = [each for each in interfaces if takes(rule, each.name)]
+        if any(each.usable for each in matched):
+            return passed_over + matched
+        passed_over += matched
+    return []
+
+
+def _position(root: Root, name: str) -> tuple[int, bool]:
+    """Loopback is always first. Of the others whose numbers are unknown, a virtual one is taken to be later."""
+    number = 1 if name == "lo" else root.number(f"{INTERFACES}/{name}/ifindex") or 2
+    return number, bool(_HOST_LOCAL.fullmatch(name))
+
+
+def _is_down(root: Root, name: str) -> bool:
+    folder = f"{INTERFACES}/{name}"
+    flags = root.number(f"{folder}/flags", 16)
+    no_link = root.text(f"{folder}/operstate") in ("down", "lowerlayerdown") or root.text(f"{folder}/carrier") == "0"
+    return no_link or (flags is not None and not flags & _IFF_UP)

@@ -8,13 +8,13 @@ from typing import Any
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from hva.gate.devices import busy_slots
 from hva.gate.judge import reduce_outcomes
 from hva.gate.plan import groups_of
 from hva.gate.selection import time_limit
-from hva.gate.sharing import busy_slots
 from hva.launch.session import Session
-from hva.measure.blame import to_measure_again, with_second_opinion
-from hva.measure.repeats import pooled
+from hva.measure.samples import pooled
+from hva.measure.shortfalls import best_of_two, to_measure_again
 from hva.model.facts import Group, RankSlot
 from hva.model.messages import Job, RunCheck, Task, WorkerUse
 from hva.model.result import Result
@@ -143,7 +143,7 @@ def _measured_again(
     labels = {slot: short.get(position, set()) for position, slot in enumerate(results)}
     again = run_check(session, spec, _with_partners(spec, results, [slot for slot in results if labels[slot]]))
     return results | {
-        slot: second if second.outcome == "fail" else with_second_opinion(results[slot], second, labels[slot])
+        slot: second if second.outcome == "fail" else best_of_two(results[slot], second, labels[slot])
         for slot, second in again.items()
     }
 

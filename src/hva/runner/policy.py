@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hva.files.storage import read_input
-from hva.gate.policy import Policy
-from hva.gate.policy_csv import parse_policy
+from hva.gate.policy import Policy, parse_policy
 from hva.gate.requests import missing_checks
 from hva.gate.selection import asks_for_synthetic
 from hva.launch.session import Session

@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from hva.gate.gpudirect import routes_by_memory
 from hva.gate.judge import judge
 from hva.gate.plan import Step
 from hva.gate.requests import unburnt
-from hva.gate.verdict import are_homogeneous, merge_findings, summarize, why_gate_fails
-from hva.measure.blame import speed_findings
-from hva.measure.keys import with_perf
+from hva.gate.verdict import are_homogeneous, merge_findings, routes_by_memory, summarize, why_gate_fails
+from hva.measure.perf_keys import with_perf
+from hva.measure.shortfalls import speed_findings
 from hva.model.facts import RankSlot
 from hva.model.fleet import PAIR_CHECKS
 from hva.model.hosts import fold_hosts

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from hva.agent.loop import Loop
 from hva.diagnose.table import finding
+from hva.gate.devices import busy_slots, gpus_used, locks_for, nics_used
 from hva.gate.plan import slots_for
-from hva.gate.sharing import busy_slots, gpus_used, locks_for, nics_used
 from hva.kit.host.fixture import NEEDS_LIVE_MACHINE
 from hva.launch.interrupts import raise_if_interrupted
 from hva.launch.session import Session

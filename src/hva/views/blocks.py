@@ -1,16 +1,41 @@
-"""Output that is made of lines and tables, as plain text or as Markdown."""
+"""Output that is made of lines and tables, as plain text or as Markdown. Text from a report never becomes markup."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from hva.views import markdown
 from hva.views.text import columns, one_line
+
+_MARKUP = re.compile(
+    r"""
+      [\\`*\[\]<>&|~$!\#@]
+    | (?<![^\W_])_ | _(?![^\W_])    # inside a word, an underscore is no emphasis
+    | :(?=\S) | (?<=www)\.          # bare links, and :emoji:
+    | ^[-+=] | ^\d+[.)](?=\s|$)     # a list, or the underline of a heading
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+# GitHub and GitLab look for these in the rendered text, where no backslash is left. A word joiner hides them.
+_REFERENCE = re.compile(r"(?<=[@#])(?=\w)")
+
+
+def escape(text: str) -> str:
+    """Returns the text on one line, to be put anywhere but in a code span."""
+    escaped = _MARKUP.sub(lambda match: f"{match[0][:-1]}\\{match[0][-1]}", one_line(text).strip())
+    return _REFERENCE.sub("&#8288;", escaped)
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns the lines of a table. Every cell is escaped."""
+    lines = [f"| {' | '.join(map(escape, row))} |" for row in (header, *rows)]
+    return [lines[0], "|---" * len(header) + "|", *lines[1:]]
+
 
 Format = Literal["text", "md"]
 
 
 class Table(NamedTuple):
-    """One with no rows is not shown, and nor is a column with no text."""
+    """A table. Without rows it is not shown, and a column without text is left out."""
 
     title: str
     header: Sequence[str]
@@ -31,7 +56,7 @@ def render(blocks: Iterable[Block], form: Format) -> str:
 def _lines(lines: list[str], form: Format) -> list[str]:
     if form == "text":
         return list(map(one_line, lines))
-    return [("- " if lines[1:] else "") + markdown.escape(line) for line in lines]
+    return [("- " if lines[1:] else "") + escape(line) for line in lines]
 
 
 def _table(table: Table, form: Format) -> list[str]:
@@ -43,7 +68,7 @@ def _table(table: Table, form: Format) -> list[str]:
         *(column for column in zip(table.header, *table.rows, strict=True) if any(column[1:])), strict=True
     )
     if form == "md":
-        return [f"### {markdown.escape(table.title)}", "", *markdown.table(header, rows)]
+        return [f"### {escape(table.title)}", "", *markdown_table(header, rows)]
     return [f"--- {table.title} ---", *columns([list(map(one_line, row)) for row in (header, *rows)])]
 
 

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from hva.measure import ab, compare
-from hva.measure.changes import Change
-from hva.measure.figures import Figure, Key, anomalies
+from hva.measure.saved_runs import Change, Key, MetricSummary, anomalies
 from hva.model.report import Report
 from hva.model.units import format_size
 from hva.views.blocks import Block, Table
@@ -23,7 +22,7 @@ _ONE_BASELINE = (
 _DRIVER_LIBRARY = re.compile(r"/lib(amd|hip|hsa|roc|drm|cuda|nv|OpenCL|pocl|hvasim|ibverbs|rdmacm|mlx5|.*-rdmav)[^/]*$")
 
 
-def listing(figures: dict[Key, Figure]) -> list[Block]:
+def listing(figures: dict[Key, MetricSummary]) -> list[Block]:
     """Reports with no baseline."""
     odd = anomalies(figures)
     rows = [
@@ -111,7 +110,7 @@ def _key(key: Key) -> tuple[str, str, str]:
     return key.check, key.metric, "-" if key.size is None else format_size(key.size, "")
 
 
-def _band(figure: Figure | None) -> str:
+def _band(figure: MetricSummary | None) -> str:
     return f"{_number(figure.low)}..{_number(figure.high)}" if figure and figure.iters > 1 else "-"
 
 

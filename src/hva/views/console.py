@@ -1,12 +1,11 @@
 """The console's view of a report, piece by piece as the run goes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from hva.model.report import Entry, Node, Report
-from hva.model.result import Result
+from hva.model.result import Finding, Result
 from hva.views.coverage import exercised_line, not_covered, not_covered_in_brief
-from hva.views.findings import by_cause, fields_of
 from hva.views.fleet import fleet_lines
 from hva.views.performance import performance_lines
 from hva.views.terminal import Span, Terminal
@@ -226,3 +225,40 @@ def _second_run(first: Result) -> str:
     if second.outcome == "pass":
         return "passed alone in a fresh process: intermittent, or an earlier check left damage"
     return "failed alone in a fresh process too" + ("" if second.reason == first.reason else f": {second.reason}")
+
+
+# The most lines of one kind under a cause. The report has the rest.
+_MOST_LINES = 8
+
+
+def by_cause(findings: Sequence[Finding]) -> list[list[Finding]]:
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.severity, finding.cause), []).append(finding)
+    return list(groups.values())
+
+
+def fields_of(group: Sequence[Finding]) -> Iterator[tuple[str, str]]:
+    """Gives the name and the text of each line under a cause. What the parts have in common is said once."""
+    first = group[0]
+    yield from _alike("cause", group, [f"{each.evidence}: {each.summary}" for each in group])
+    yield from _alike("remedy", group, [each.remedy for each in group])
+    serials = list(dict.fromkeys(serial for each in group for serial in each.serials))
+    if first.severity == "error":
+        yield from _capped("device", serials)
+    yield "checks", first_few(list(dict.fromkeys(check for each in group for check in each.checks)))
+    if first.severity == "error" or first.evidence != "static":
+        yield "repeat", first.repeat or ""
+
+
+def _alike(name: str, group: Sequence[Finding], texts: Sequence[str]) -> Iterator[tuple[str, str]]:
+    parts: dict[str, list[str]] = {}
+    for finding, text in zip(group, texts, strict=True):
+        parts.setdefault(text, []).append(finding.part)
+    yield from _capped(name, [f"{text} ({first_few(own)})" if len(parts) > 1 else text for text, own in parts.items()])
+
+
+def _capped(name: str, lines: Sequence[str]) -> Iterator[tuple[str, str]]:
+    yield from (("" if number else name, line) for number, line in enumerate(lines[:_MOST_LINES]))
+    if len(lines) > _MOST_LINES:
+        yield "", f"and {len(lines) - _MOST_LINES} more in the report"

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from textwrap import fill
 
 from hva.diagnose.case import EXPERIMENTS
-from hva.diagnose.cause import Cause
-from hva.diagnose.rule import Rule
-from hva.diagnose.rules import RULES
-from hva.diagnose.table import families
+from hva.diagnose.rules import RULES, Rule
+from hva.diagnose.table import Cause, families
 from hva.model.spec import CheckSpec
 
 _WIDTH = 120

@@ -4,8 +4,8 @@ import csv
 import io
 from collections.abc import Iterator
 
-from hva.measure.doubts import receipt_of, share_of_link
-from hva.measure.keys import metrics_of
+from hva.measure.perf_keys import metrics_of
+from hva.measure.shortfalls import receipt_of, share_of_link
 from hva.model.metric import Metric
 from hva.model.report import Entry, Report
 from hva.views.text import columns, four_digits, one_line, spreadsheet_text

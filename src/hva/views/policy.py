@@ -4,9 +4,8 @@ import csv
 import io
 from collections.abc import Sequence
 
-from hva.gate.drafting import Drafted
-from hva.gate.policy import Row
-from hva.gate.policy_csv import COLUMNS
+from hva.gate.authoring import Drafted
+from hva.gate.policy import COLUMNS, Row
 from hva.model.report import Report
 from hva.views.console import notices
 from hva.views.text import one_line, spreadsheet_text

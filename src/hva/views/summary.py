@@ -7,8 +7,7 @@ from typing import get_args
 from hva.model.hosts import fold_hosts
 from hva.model.report import Entry, Node, Report
 from hva.model.result import Evidence
-from hva.views import markdown
-from hva.views.blocks import Table, render
+from hva.views.blocks import Table, escape, render
 from hva.views.console import detail, headline, notices
 from hva.views.coverage import exercised_line, not_covered
 from hva.views.fleet import fleet_table, with_serials
@@ -23,7 +22,7 @@ def as_text(report: Report) -> str:
 def as_markdown(report: Report) -> str:
     what_is_wrong = [fleet_table(report), *_findings(report), *_failures(report), left_out(report)]
     what_ran = [run_facts(report), versions(report), _counts(report), _oracles(report)]
-    return f"## {markdown.escape(headline(report))}\n\n" + render([remarks(report), *what_is_wrong, *what_ran], "md")
+    return f"## {escape(headline(report))}\n\n" + render([remarks(report), *what_is_wrong, *what_ran], "md")
 
 
 def remarks(report: Report) -> list[str]:

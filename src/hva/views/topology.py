@@ -6,9 +6,9 @@ from hva.machine.pci import route
 from hva.model.facts import HostFacts
 from hva.model.settings import Config
 from hva.model.topology import PciGpu, Port, RdmaNic, Topology
+from hva.placement.environment import gpu_key
 from hva.placement.fabric import NicPort, all_rails, auxiliary_ports, nearest, selection
 from hva.placement.gids import job_gid
-from hva.placement.keys import gpu_key
 from hva.placement.ports import port_findings
 from hva.placement.rails import Fabric, fabric_of
 from hva.placement.scope import Device, devices_of

@@ -5,8 +5,7 @@ import pytest
 from hva.agent.catalogue import load_builtin
 from hva.diagnose.case import EXPERIMENTS, Case, End, Question, observation_of
 from hva.diagnose.reasoning import next_step
-from hva.diagnose.rule import BACK
-from hva.diagnose.rules import RULES
+from hva.diagnose.rules import BACK, RULES
 from hva.diagnose.table import causes_by_code, finding
 from hva.kit.experiments import EXPERIMENT_BODIES
 from hva.model.diagnosis import Observation

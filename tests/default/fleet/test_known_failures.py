@@ -4,7 +4,7 @@ import pytest
 
 from hva.diagnose.table import finding
 from hva.fleet.report import with_fleet, with_parts
-from hva.gate.policy_csv import parse_policy
+from hva.gate.policy import parse_policy
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot
 from hva.model.parts import Part
 from hva.model.result import Result

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from hva.gate.gpudirect import routes_by_memory
+from hva.gate.verdict import routes_by_memory
 from hva.model.report import Entry
 from hva.model.result import Result
 from hva.views.console import routes_line

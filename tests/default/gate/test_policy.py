@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hva.gate.conditions import compare_versions, parse_when
-from hva.gate.policy_csv import COLUMNS, parse_policy
+from hva.gate.policy import COLUMNS, parse_policy
 from hva.model.environment import Environment, RdmaDevice
 from hva.model.errors import UsageError
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from hva.gate.plan import make_plan
-from hva.gate.policy_csv import parse_policy
+from hva.gate.policy import parse_policy
 from hva.gate.requests import unused_nics
 from hva.model.environment import Environment, RdmaDevice
 from hva.model.facts import HostFacts, Placement, RankSlot

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from hva.agent.catalogue import load_builtin
-from hva.gate.lint import idle_rows
+from hva.gate.authoring import idle_rows
 from hva.gate.plan import make_plan
-from hva.gate.policy_csv import parse_policy
+from hva.gate.policy import parse_policy
 from hva.kit.check import REGISTRY
 from hva.kit.needs import lacks_hardware
 from hva.model.environment import Environment, RdmaDevice

@@ -4,7 +4,7 @@ import pytest
 
 from hva.gate.judge import judge
 from hva.gate.plan import make_plan
-from hva.gate.policy_csv import parse_policy
+from hva.gate.policy import parse_policy
 from hva.kit.needs import lacks_by_design
 from hva.model.environment import Environment, RdmaDevice
 from hva.model.facts import RankSlot

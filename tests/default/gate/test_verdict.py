@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hva.gate.judge import judge
 from hva.gate.plan import make_plan
-from hva.gate.policy_csv import parse_policy
+from hva.gate.policy import parse_policy
 from hva.gate.verdict import are_homogeneous, merge_findings, why_gate_fails
 from hva.model.environment import Environment
 from hva.model.facts import RankSlot

@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hva.hooks.answer import Answer
 from hva.hooks.slurm_node import Node, NodeState, counts_a_gpu, reason_for, why_not_resume
+from hva.hooks.status import HealthStatus
 from hva.model.errors import LaunchError
 from support.cli import PATIENCE_S
 from support.hosts import stand_in_program
 
 ALPHABET = 'a []=,"\n\r\0\x1b\x85é\u2028'
 OURS = "hva: GPU 3b:00.0 gpu-hung: so it is [copies]"
-MENDED = Answer("healthy", "", passed=("copies",), gpus=("GPU 3B:00.0",))
+MENDED = HealthStatus("healthy", "", passed=("copies",), gpus=("GPU 3B:00.0",))
 
 
 def drained(reason, *flags):
@@ -30,7 +30,7 @@ def node_with(tmp_path, monkeypatch, script, name="node7"):
 @settings(max_examples=40)
 @given(st.text(ALPHABET), st.lists(st.text("ab_ ]é", min_size=1), min_size=1, max_size=30))
 def test_any_message_and_ids_give_a_short_plain_reason_that_is_known_again(message, checks):
-    reason = reason_for(Answer("faulty", f"GPU 0: {message}", failed=tuple(checks)), [])
+    reason = reason_for(HealthStatus("faulty", f"GPU 0: {message}", failed=tuple(checks)), [])
     assert (reason.startswith("hva: GPU 0:"), reason.isascii(), reason.isprintable()) == (True, True, True)
     assert len(reason) <= 200
     remembered = drained(reason).drained_by
@@ -63,9 +63,9 @@ def test_a_second_fault_adds_its_check_and_the_same_one_changes_nothing(tmp_path
     shown = f"NodeName=node7\n   State=IDLE+DRAIN Weight=1\n   Reason={OURS} [root@2025-01-01T00:00:00]\n   Comment=x\n"
     script = f"if [ $1 = update ]; then printf '%s\\n' \"$@\" >{tmp_path}/said; else echo '{shown}'; fi"
     node, deadline = node_with(tmp_path, monkeypatch, script), time.monotonic() + PATIENCE_S
-    assert node.drain(Answer("faulty", "again", failed=("copies",)), deadline) == "node7 stays drained"
+    assert node.drain(HealthStatus("faulty", "again", failed=("copies",)), deadline) == "node7 stays drained"
     assert not (tmp_path / "said").exists()
-    node.drain(Answer("faulty", "mlx5_0: down", failed=("links",)), deadline)
+    node.drain(HealthStatus("faulty", "mlx5_0: down", failed=("links",)), deadline)
     said = (tmp_path / "said").read_text().splitlines()
     assert said == ["update", "NodeName=node7", "State=DRAIN", "Reason=hva: mlx5_0: down [copies,3b:00.0,links]"]
 

@@ -6,7 +6,7 @@ import pytest
 
 from hva.measure.ab import compare_arms
 from hva.measure.compare import compare
-from hva.measure.figures import Key, anomalies, figures_of
+from hva.measure.saved_runs import Key, anomalies, figures_of
 from hva.model.report import Report
 from support import own_reports
 from support.reports import document, entry, perf

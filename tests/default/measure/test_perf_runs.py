@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from hva.measure.keys import parse
+from hva.measure.perf_keys import parse
 from hva.views.text import spreadsheet_text
 from support.cli import Hva
 

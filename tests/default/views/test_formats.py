@@ -12,7 +12,7 @@ from hva.model.metric import Metric
 from hva.model.parts import Part, device_part, path_between
 from hva.model.result import Finding, Result
 from hva.views.formats import render
-from hva.views.html.marks import Marks
+from hva.views.html.grids import Marks
 from support.own_reports import HOSTILE, entry, report
 
 FINDING = Finding(

@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from hva.views.markdown import escape, table
+from hva.views.blocks import escape, markdown_table
 from hva.views.text import one_line
 
 RENDERER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -22,7 +22,7 @@ def test_text_stays_text_in_a_paragraph_and_in_a_cell(text):
         return RENDERER.render(markdown).replace("\u2060", "")
 
     assert render(escape(text)) == (shown(text) and f"<p>{shown(text)}</p>\n")
-    assert f"<td>{shown(text)}</td>\n<td>end</td>" in render("\n".join(table(["a", "b"], [[text, "end"]])))
+    assert f"<td>{shown(text)}</td>\n<td>end</td>" in render("\n".join(markdown_table(["a", "b"], [[text, "end"]])))
 
 
 def test_bare_links_and_mentions_are_broken_and_ids_stay_readable():

@@ -3,7 +3,7 @@
 import os
 from itertools import product
 
-from hva.measure.keys import parse
+from hva.measure.perf_keys import parse
 from support.rdma import DMABUF, ONCE, PAIR, SMALL, proofs
 
 GPUDIRECT = ("--filter-category", "verbs/hip_mixed", *SMALL)

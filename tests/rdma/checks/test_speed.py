@@ -1,4 +1,4 @@
-from hva.measure.keys import parse
+from hva.measure.perf_keys import parse
 from support.rdma import ONCE, PAIR
 
 PERF = (*PAIR, *ONCE, "--kind", "perf", "--set", "perf_samples=3", "--max-bytes", "4KiB")

@@ -3,8 +3,7 @@
 from hva.drivers.nvml import RESET_REQUIRED, Nvml, NvmlGpu
 from hva.kit.faults import Fault
 from hva.kit.host import Damage, Machine, causes, host_check
-from hva.kit.host.kernel_log import KernelLog
-from hva.kit.host.questions import KERNEL_LOG, NVML
+from hva.kit.host.questions import KERNEL_LOG, NVML, KernelLog
 from hva.machine.counters import MEMORY_CONTROLLERS, memory_errors
 
 

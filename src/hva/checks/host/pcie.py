@@ -11,7 +11,7 @@ from hva.machine.link_rates import link_gbps
 from hva.machine.pci import Function, PcieLink, card_of, links_above
 from hva.machine.system import is_virtual
 from hva.model.topology import PciGpu, RdmaNic
-from hva.placement.keys import is_superchip
+from hva.placement.environment import is_superchip
 from hva.placement.rails import card_at
 
 _NO_DEVICE = "no GPU or ACTIVE NIC on the PCI bus is in scope"

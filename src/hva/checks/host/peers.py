@@ -16,9 +16,9 @@ from hva.machine.gpudirect import (
 from hva.machine.gpus import NVIDIA
 from hva.machine.pci import Function, share_a_switch
 from hva.model.topology import PciGpu
+from hva.placement.environment import is_superchip
 from hva.placement.fabric import NicPort
 from hva.placement.job_settings import nccl_number
-from hva.placement.keys import is_superchip
 
 _VGA = 0x030000
 # The values of NCCL_NET_GDR_LEVEL that allow it.

@@ -9,8 +9,15 @@ from hva.kit.host.questions import ADDRESSES
 from hva.kit.outcomes import NotCovered
 from hva.machine.network import INTERFACES
 from hva.machine.snapshot import OLDER_SNAPSHOT
-from hva.placement.interfaces import Interface, NamedAddress, default_choice, list_interfaces, named_interfaces, takes
-from hva.placement.job_settings import rdma_is_off
+from hva.placement.job_settings import (
+    Interface,
+    NamedAddress,
+    default_choice,
+    list_interfaces,
+    named_interfaces,
+    rdma_is_off,
+    takes,
+)
 
 _NCCL, _GLOO = "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"
 

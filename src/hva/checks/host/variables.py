@@ -12,8 +12,7 @@ from hva.machine.snapshot import OLDER_SNAPSHOT
 from hva.model.settings import Config
 from hva.model.topology import PciGpu
 from hva.placement.fabric import all_rails, selection
-from hva.placement.interfaces import named_interfaces, takes
-from hva.placement.job_settings import nccl_number
+from hva.placement.job_settings import named_interfaces, nccl_number, takes
 
 _FIRST_MASKS = {"amd": "ROCR_VISIBLE_DEVICES", "nvidia": "CUDA_VISIBLE_DEVICES"}
 _FAST_PATHS = {

@@ -1,6 +1,6 @@
 """Causes that only traffic shows."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "The fabric between two NICs"
 CAUSES = (

@@ -1,6 +1,6 @@
 """Causes that show when many hosts are set against each other."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "A fleet"
 CAUSES = (

@@ -1,6 +1,6 @@
 """Causes that a GPU's driver reports."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "GPU health"
 CAUSES = (

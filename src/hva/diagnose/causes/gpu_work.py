@@ -1,6 +1,6 @@
 """Causes that only putting a GPU to work shows."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "GPUs at work"
 CAUSES = (
@@ -84,5 +84,12 @@ CAUSES = (
         symptoms="One primitive fails as a vendor's ticket describes, while plain copies and kernels work.",
         remedy="install a release that closes the ticket; to accept this one, list the check as KNOWN_FAILURE in the "
         "policy and pass --allow-known-failures",
+    ),
+    Cause(
+        "gpu-busy",
+        "Other work keeps a GPU busy",
+        symptoms="One rank is slow, or runs out of memory at the start, on a node that should be idle.",
+        remedy="wait for that work to end, or choose another GPU with --device; "
+        "--allow-busy measures, and runs disruptive checks, in spite of it",
     ),
 )

@@ -1,6 +1,6 @@
 """Causes for which a run has fewer devices than it should."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "Devices that are absent"
 CAUSES = (

@@ -1,6 +1,6 @@
 """Causes that the kernel's log shows."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "The kernel's log"
 CAUSES = (

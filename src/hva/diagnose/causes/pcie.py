@@ -1,6 +1,6 @@
 """Causes on the way between a GPU and another device."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "PCIe and GPUDirect"
 CAUSES = (

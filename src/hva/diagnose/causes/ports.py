@@ -1,6 +1,6 @@
 """Causes in the state of an RDMA device, its library or its network interface."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "RDMA ports and their addresses"
 CAUSES = (

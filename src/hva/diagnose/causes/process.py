@@ -1,6 +1,6 @@
 """Causes in what a job inherits: limits, permissions and variables."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "The job's limits and settings"
 CAUSES = (

@@ -1,6 +1,6 @@
 """Causes in the run itself. They fail the gate, and say nothing against the machine."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "The run itself"
 CAUSES = (

@@ -1,6 +1,6 @@
 """Causes that a measurement shows."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "Speed"
 CAUSES = (

@@ -1,6 +1,6 @@
 """What is said when no rule holds."""
 
-from hva.diagnose.cause import Cause
+from hva.diagnose.table import Cause
 
 TITLE = "When no rule holds"
 CAUSES = (

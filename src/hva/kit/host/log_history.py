@@ -3,13 +3,11 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from hva.diagnose.log_classes import Sign
-from hva.diagnose.log_events import Event, clears, events_in
+from hva.diagnose.kernel_log import Event, Sign, clears, events_in
 from hva.drivers.nvml import NvmlGpu
 from hva.kit.host.fixture import Machine
-from hva.kit.host.kernel_log import KernelLog
 from hva.kit.host.logged import LoggedPart, event_finding, is_needed, last_errors, logged_parts
-from hva.kit.host.questions import NVML
+from hva.kit.host.questions import NVML, KernelLog
 from hva.kit.outcomes import NotCovered
 from hva.machine.counters import memory_errors, ras_counters, uncorrected_ras_errors
 from hva.machine.nvlink import is_part_of_a_board, module_of

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hva.diagnose.log_classes import OFF_THE_BUS, ErrorClass
-from hva.diagnose.log_events import Event, events_in
+from hva.diagnose.kernel_log import OFF_THE_BUS, ErrorClass, Event, events_in
 from hva.diagnose.table import finding
 from hva.drivers.linux import read_kmsg
 from hva.kit.host.fixture import Machine

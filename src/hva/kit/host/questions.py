@@ -1,21 +1,49 @@
 """What host checks ask the live machine, because no file says it. None of it changes anything."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from msgspec import Struct
 
 from hva.drivers.errors import DriverError, LibraryError
-from hva.drivers.linux import Addresses, memory_file, read_addresses
+from hva.drivers.linux import Addresses, Record, memory_file, read_addresses, read_kmsg
 from hva.drivers.nvml import Nvml, read_nvml
 from hva.drivers.verbs.tables import VERBS
 from hva.kit.host.fixture import RUNTIME, Machine, Question
-from hva.kit.host.kernel_log import KernelLog, read_kernel_log
 from hva.kit.trial import warm
 from hva.kit.verbs.needs import takes_dmabuf
 from hva.kit.verbs.port import listed_devices
+
+# Of each class on each device, so that a flood of one error can't push another out.
+_MOST_ALIKE = 20
+
+
+class KernelLog(Struct, frozen=True):
+    readable: bool
+    lines: tuple[str, ...] = ()
+    # If not, it is from an older snapshot, with only Xids, amdgpu's fatal errors and x86's IOMMU faults.
+    every_driver: bool = False
+
+
+def read_kernel_log() -> KernelLog:
+    records = read_kmsg()
+    return KernelLog(readable=False) if records is None else device_lines(records)
+
+
+def device_lines(records: Sequence[Record]) -> KernelLog:
+    from hva.diagnose.kernel_log import events_in
+
+    alike: Counter[object] = Counter()
+    kept = []
+    for event in reversed(events_in(record.text for record in records)):
+        alike[key := (event.source, event.address, event.kind)] += 1
+        if alike[key] <= _MOST_ALIKE:
+            kept.append(event.line)
+    return KernelLog(readable=True, lines=tuple(reversed(kept)), every_driver=True)
+
 
 _SHM = "/dev/shm"
 

@@ -8,10 +8,8 @@ from hva.model.hosts import fold_hosts
 from hva.model.report import Report
 from hva.views.console import detail, notices
 from hva.views.fleet import fleet_table, with_serials
-from hva.views.html.charts import bandwidth_charts
-from hva.views.html.grids import bandwidth_grid, fleet_grid, peer_grids
-from hva.views.html.marks import Marks
-from hva.views.html.nodes import node_pictures
+from hva.views.html.drawings import bandwidth_charts, node_pictures
+from hva.views.html.grids import Marks, bandwidth_grid, fleet_grid, peer_grids
 from hva.views.summary import left_out, run_facts, versions
 from hva.views.text import one_line
 

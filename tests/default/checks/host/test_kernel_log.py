@@ -5,8 +5,7 @@ import pytest
 
 from hva.drivers.linux import Record, records_in
 from hva.drivers.nvml import Nvml
-from hva.kit.host.kernel_log import KernelLog, device_lines
-from hva.kit.host.questions import KERNEL_LOG, NVML
+from hva.kit.host.questions import KERNEL_LOG, NVML, KernelLog, device_lines
 from hva.machine.snapshot import answer_path
 from support.host import answer, bridges, healthy, judge, nvml_says
 

@@ -17,7 +17,7 @@ from hva.checks.verbs.refusals import draining_shared_queue_raises_an_event, eac
 from hva.drivers.verbs.constants import Opcode
 from hva.drivers.verbs.structs import Wc
 from hva.drivers.verbs.tables import VERBS
-from hva.gate.policy_csv import parse_policy
+from hva.gate.policy import parse_policy
 from hva.kit.check import REGISTRY
 from hva.kit.execute import execute
 from hva.kit.outcomes import Mismatch

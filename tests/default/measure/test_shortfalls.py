@@ -1,6 +1,6 @@
 import pytest
 
-from hva.measure.doubts import doubts_about, share_of_link
+from hva.measure.shortfalls import share_of_link, shortfalls_of
 from hva.model.metric import Link, Metric, Receipt
 from hva.model.result import Result
 from hva.model.settings import Config
@@ -20,7 +20,7 @@ def time(*samples, **receipt):
 def doubted(*slots, **config):
     """Each slot is a metric, or a tuple of them."""
     results = [Result("pass", metrics=each if isinstance(each, tuple) else (each,)) for each in slots]
-    return [(doubt.slot, doubt.cause) for doubt in doubts_about(results, Config(**config))]
+    return [(doubt.slot, doubt.cause) for doubt in shortfalls_of(results, Config(**config))]
 
 
 def test_a_figure_is_shown_as_a_share_of_its_link():

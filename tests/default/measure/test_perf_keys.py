@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hva.measure.keys import flatten, named_metrics, parse
+from hva.measure.perf_keys import flatten, named_metrics, parse
 from hva.model.metric import Metric
 from hva.model.result import Result
 

@@ -7,7 +7,7 @@ from hva.diagnose.table import causes_by_code, finding
 from hva.drivers.errors import LibraryError
 from hva.drivers.library import Library
 from hva.gate.policy import Policy, Row
-from hva.hooks import blame, excuses
+from hva.hooks import health
 from hva.hooks.slurm_node import NodeState, reason_for, why_not_resume
 from hva.kit.outcomes import result_of
 from hva.launch.session import Failure
@@ -52,7 +52,7 @@ def answer(result=None, *, task=None, hurried=False, row=None, unmet=None, stopp
     failures = [Failure(job, raw)] if result and result.outcome == "fail" else []
     failures += [Failure(job, judged(each)) for each in more.get("others", ())]
     failures += more.get("before", ())
-    return blame.answer_from(make_report(state, stopped), more.get("facts", FACTS), failures, spared or {})
+    return health.health_of(make_report(state, stopped), more.get("facts", FACTS), failures, spared or {})
 
 
 def missing_library():
@@ -121,7 +121,11 @@ def test_a_bad_partition_key_is_a_fault_only_if_the_host_sets_it(files, state):
 
 
 def test_the_causes_that_we_excuse_exist():
-    assert {*excuses.CAUSES, *blame._VAGUE_CAUSES, blame._ECHO_OF_A_FAILURE} <= causes_by_code().keys()
+    assert {
+        *health.CAUSES_OF_THE_ENVIRONMENT,
+        *health._VAGUE_CAUSES,
+        health._ECHO_OF_A_FAILURE,
+    } <= causes_by_code().keys()
 
 
 @pytest.mark.parametrize("result", [failed("no", findings=explained("gpu-unusable")), PASS])

@@ -1,9 +1,11 @@
-"""Drafts a policy from discovery runs. It never waives a failure."""
+"""Helps to write a policy: drafts one from discovery runs, waiving no failure, and finds rows that have no effect."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
-from hva.gate.policy import Row
+from hva.gate.conditions import Term
+from hva.gate.policy import Policy, Row
 from hva.model.report import Entry, Report
 
 
@@ -39,3 +41,20 @@ def _draft_one(entries: Sequence[Entry]) -> Drafted:
     reason = first.not_covered or first.reason or ""
     lacking = Row(first.id, "na" if first.unmet == "hardware" else "skip", "!applies", reason=reason)
     return Drafted(first.category, (lacking, where_it_applies))
+
+
+def idle_rows(policy: Policy, check_ids: Sequence[str]) -> list[str]:
+    """A warning for each row that matches no check, or that other rows always come before."""
+    reachable: set[Row] = set()
+    for check_id in check_ids:
+        earlier: list[set[Term]] = []
+        for row in policy.rows_for(check_id):
+            if not any(terms <= set(row.terms) for terms in earlier):
+                reachable.add(row)
+                earlier.append(set(row.terms))
+    return [
+        f"{policy.path}:{row.line}: {row.pattern} "
+        + ("can never be reached" if any(fnmatchcase(name, row.pattern) for name in check_ids) else "matches no check")
+        for row in policy.rows
+        if row not in reachable
+    ]

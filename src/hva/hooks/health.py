@@ -1,4 +1,4 @@
-"""From a run to a hook's answer: the faults of the machine, each with its part."""
+"""Judges a hook's run: which failures are faults of the machine, and of which part."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -6,15 +6,62 @@ from typing import NamedTuple
 from hva.diagnose.limits import limit_finding
 from hva.diagnose.reasoning import UNKNOWN
 from hva.diagnose.table import blames_the_machine
-from hva.hooks.answer import WHOLE_RUN, Answer
-from hva.hooks.excuses import Exemptions
+from hva.hooks.status import WHOLE_RUN, HealthStatus
 from hva.launch.session import Failure
 from hva.model.facts import HostFacts
-from hva.model.messages import DetectGpus, Job, JudgeNeed, ReadOccupancy, RunCheck, RunExperiment, TryCpu
+from hva.model.messages import DetectGpus, Job, JudgeNeed, ReadMachine, ReadOccupancy, RunCheck, RunExperiment, TryCpu
 from hva.model.parts import Part, device_part
 from hva.model.report import Report
 from hva.model.result import Finding, Result
 from hva.views.coverage import unheeded
+
+# These describe the hook's own process, or a job that came in between. Jobs start with other limits and variables.
+CAUSES_OF_THE_ENVIRONMENT = (
+    *("memlock-low", "shm-small", "shm-unwritable", "device-permission", "no-devices"),
+    *("masks-stacked", "mask-names-no-gpu", "nccl-setting-unmatched", "gpu-memory-full"),
+    *("open-files-low", "thread-limit-low", "memory-limit-low", "stack-limit-unsafe", "file-size-limited"),
+    *("cpu-time-limited", "map-count-low", "nccl-conf-misread", "nccl-net-unavailable"),
+    *("socket-interface-local", "socket-interface-down", "socket-interface-no-address", "gloo-interface-missing"),
+    *("nccl-file-unreadable", "nccl-file-malformed", "nccl-file-of-another-machine", "nccl-rails-left-out"),
+)
+_OF_THE_RUNTIME = ("gpu-runtime-down", "gpu-library-unusable")
+_SYSTEM_FILES = ("/etc/nccl.conf", "/etc/rccl.conf")
+
+
+class Exemptions:
+    """The findings of one run that must not drain the node. What follows from a failure shares its origin."""
+
+    def __init__(self, facts: HostFacts, failures: Sequence[Failure], expected_gpus: int) -> None:
+        self._facts, self._expected_gpus = facts, expected_gpus
+        self._jobs = [each.job for each in failures if each.result.origin != "machine"]
+
+    def covers_finding(self, finding: Finding) -> bool:
+        if finding.cause in CAUSES_OF_THE_ENVIRONMENT or not blames_the_machine(finding) or self._cover(ReadMachine):
+            return True
+        if finding.cause == "partition-key-unusable":  # Jobs may set the index themselves, unless the host does.
+            return self._facts.topology.setting_files.get("NCCL_IB_PKEY") not in _SYSTEM_FILES
+        if finding.cause == "verbs-library-missing":  # In a container it is the image that lacks it.
+            return self._facts.in_container
+        # A runtime that doesn't start lists no GPU, and then only the bus can tell how many there are.
+        uncounted = finding.cause == "fewer-than-expected" and finding.parts[0].device == "GPUs"
+        on_the_bus = len(self._facts.topology.gpus) >= self._expected_gpus
+        return self._cover_the_runtime and (finding.cause in _OF_THE_RUNTIME or (uncounted and on_the_bus))
+
+    @property
+    def cover_an_experiment(self) -> bool:
+        return self._cover(RunExperiment)
+
+    @property
+    def _cover_the_runtime(self) -> bool:
+        problem = self._facts.runtime.problem
+        if problem is None:
+            return False
+        result = problem.as_result()
+        return result.outcome == "skip" or result.origin != "machine" or bool(limit_finding(self._facts, result))
+
+    def _cover(self, task: type) -> bool:
+        return any(isinstance(job.task, task) for job in self._jobs)
+
 
 # Their code adds nothing to their summary.
 _VAGUE_CAUSES = (UNKNOWN, "need-broken")
@@ -35,7 +82,7 @@ class _Problem(NamedTuple):
         return ": ".join(filter(None, (f"{self.part} {self.cause}".strip(), self.text)))
 
 
-def answer_from(report: Report, facts: HostFacts, failures: Sequence[Failure], spared: Mapping[str, str]) -> Answer:
+def health_of(report: Report, facts: HostFacts, failures: Sequence[Failure], spared: Mapping[str, str]) -> HealthStatus:
     """`spared` holds the checks that some device was spared, and why."""
     problems = list(_Judge(report, facts, failures).problems())
     if faults := sorted((each for each in problems if not each.excused), key=lambda each: not each.cause):
@@ -43,7 +90,7 @@ def answer_from(report: Report, facts: HostFacts, failures: Sequence[Failure], s
         message = str(faults[0]) + (f" (and {others} more part(s))" if others else "")
         names = {name for each in faults for name in each.nics}
         at_fault = (_address(nic.bdf) for nic in facts.topology.nics if nic.bdf and nic.name in names)
-        return Answer("faulty", message, failed=(*dict.fromkeys(each.check for each in faults), *at_fault))
+        return HealthStatus("faulty", message, failed=(*dict.fromkeys(each.check for each in faults), *at_fault))
 
     passes = [entry.id for entry in report.tests if any(result.outcome == "pass" for result in entry.results)]
     whole = [entry.id for entry in report.tests if entry.status == "pass" and not entry.not_covered]
@@ -52,11 +99,11 @@ def answer_from(report: Report, facts: HostFacts, failures: Sequence[Failure], s
     gpus = tuple(_gpu(facts, ordinal) for ordinal in range(len(facts.runtime.devices)))
     nics = tuple(_address(nic.bdf) for nic in facts.topology.nics if nic.bdf and any(port.active for port in nic.ports))
     if doubt:
-        return Answer("unknown", doubt, passed=passed, gpus=gpus, nics=nics)
+        return HealthStatus("unknown", doubt, passed=passed, gpus=gpus, nics=nics)
     where = " on simulated GPUs" if report.simulated else " on a CPU" if report.cpu_stand_in else ""
     left = f"; left alone: {next(iter(spared.values()))}" if spared else ""
     left += "".join(f"; {line}" for line in unheeded(report))
-    return Answer("healthy", f"{len(passes)} check(s) passed{where}{left}", passed=passed, gpus=gpus, nics=nics)
+    return HealthStatus("healthy", f"{len(passes)} check(s) passed{where}{left}", passed=passed, gpus=gpus, nics=nics)
 
 
 class _Judge:

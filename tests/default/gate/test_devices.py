@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from hva.gate.sharing import busy_slots, describe_load, gpus_used, is_busy, locks_for, nics_used
+from hva.gate.devices import busy_slots, describe_load, gpus_used, is_busy, locks_for, nics_used
 from hva.model.facts import Placement, RankSlot
 from hva.model.occupancy import GpuLoad, GpuProcess
 from hva.model.settings import Config

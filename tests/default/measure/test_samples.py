@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from hva.measure.ratios import LEAST_PAIRS, PairedRatio, paired_ratio
+from hva.measure.samples import LEAST_PAIRS, PairedRatio, paired_ratio
 
 
 # The ranks are those of the sign test's published table at 5%, two-sided.

@@ -1,11 +1,12 @@
-"""The ratio of two things that were measured in pairs, and how far it can be trusted."""
+"""Statistics of repeated samples: the ratio of paired ones with its interval, and the joining of repeated runs."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from hva.model.metric import is_measurement
+from hva.model.metric import Metric, is_measurement
+from hva.model.result import Result
 
 CONFIDENCE = 0.95
 # With fewer, even pairs that all agree could be chance.
@@ -44,3 +45,19 @@ def _bounding_rank(count: int) -> int:
         rank += 1
         tail += math.comb(count, rank)
     return rank
+
+
+# Keeps the report of a long soak small.
+_ENOUGH_SAMPLES = 1000
+
+
+def pooled(earlier: Result, later: Result) -> tuple[Metric, ...]:
+    """The earlier run's metrics, with the later one's samples added."""
+    again = {metric.label: metric.samples for metric in later.metrics}
+    return tuple(_joined(metric, again.get(metric.label, ())) for metric in earlier.metrics)
+
+
+def _joined(metric: Metric, samples: tuple[float, ...]) -> Metric:
+    if not samples or metric.iters >= _ENOUGH_SAMPLES:
+        return metric
+    return Metric.of(metric.name, metric.unit, metric.samples + samples, metric.size, metric.receipt)

@@ -1,9 +1,9 @@
 import pytest
 
-from hva.gate.drafting import draft
+from hva.gate.authoring import draft
 from hva.gate.judge import judge
 from hva.gate.plan import make_plan
-from hva.gate.policy_csv import parse_policy
+from hva.gate.policy import parse_policy
 from hva.model.environment import Environment
 from hva.model.facts import RankSlot
 from hva.model.result import Result
