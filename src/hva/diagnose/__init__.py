@@ -1,1 +1,1 @@
-"""From symptom to cause to remedy. It is pure: it reads no file and calls no driver."""
+"""Finds the cause and the remedy of a failure. The package is pure: it reads no file and calls no driver."""

@@ -1,4 +1,4 @@
-"""All that is known of one failure."""
+"""A failure under diagnosis, and the experiments that can narrow it down."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -33,7 +33,10 @@ ALARMS = (
 
 
 def rises(before: Mapping[str, int], after: Mapping[str, int], globs: tuple[str, ...]) -> dict[str, int]:
-    """A counter that was cleared meanwhile, or that only one of the readings has, did not rise."""
+    """Returns how far each matching counter rose.
+
+    A counter that was cleared meanwhile, or that only one of the readings has, did not rise.
+    """
     watched = [name for name in after if name in before and any(fnmatchcase(name, glob) for glob in globs)]
     return {name: after[name] - before[name] for name in watched if after[name] > before[name]}
 

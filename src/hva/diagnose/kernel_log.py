@@ -67,7 +67,7 @@ _HARMLESS_SXIDS = (10005, 22013)
 
 
 def class_of_xid(number: int, text: str) -> ErrorClass | None:
-    """`text` is what follows the number."""
+    """Returns the class of an Xid. `text` is what follows its number in the log."""
     if number == _RECOVERY_ACTION_CHANGED:
         wanted = text.rpartition(" to ")[2]
         return NO_ACTION_NEEDED if "(None)" in wanted else _REBOOT_REQUEST if "Reboot" in wanted else _RESET_REQUEST
@@ -77,7 +77,10 @@ def class_of_xid(number: int, text: str) -> ErrorClass | None:
 
 
 def class_of_sxid(number: int, text: str) -> ErrorClass | None:
-    """Many SXids are fatal on one occasion and not on another, and the driver says which. Lines of detail follow."""
+    """Returns the class of an SXid.
+
+    Many SXids are fatal on one occasion and not on another, and the driver says which. Lines of detail follow.
+    """
     if text.startswith(("Severity ", "Data {")):
         return None
     if text.startswith("Non-fatal"):
@@ -223,13 +226,19 @@ def events_in(lines: Iterable[str]) -> list[Event]:
 
 
 def _address_in(line: str) -> str:
-    """A root port or an IOMMU gives its own address first, and then that of the device."""
+    """Returns the PCI address that a line is about.
+
+    A root port or an IOMMU gives its own address first, and then that of the device.
+    """
     match = re.search(_ABOUT_ANOTHER + _ADDRESS, line) or re.search(_ADDRESS, line)
     return f"{match[1] or '0000'}:{match[2]}:{match[3]}" if match else ""
 
 
 def clears(later: Event, error: Event) -> bool:
-    """Whether a later event of the same device shows that the error is over. A driver that starts needs its link."""
+    """Tells whether a later event of the same device shows that the error is over.
+
+    A driver that starts needs its link.
+    """
     if later.kind.cause or error.kind.action == "replace":
         return False
     if later.kind is not RECOVERED:

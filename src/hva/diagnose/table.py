@@ -11,7 +11,7 @@ from hva.model.result import Evidence, Finding, Severity
 
 
 class Cause(NamedTuple):
-    """`code` is a finding's `cause`. Sites match on it, so it never changes."""
+    """One row of the table. `code` is a finding's `cause`; sites match on it, so it never changes."""
 
     code: str
     title: str
@@ -29,7 +29,7 @@ class Family(NamedTuple):
 
 @cache
 def families() -> tuple[Family, ...]:
-    """One for each module of `causes`."""
+    """Returns a family for each module of `causes`."""
     names = sorted(module.name for module in pkgutil.iter_modules(causes.__path__))
     modules = (importlib.import_module(f"{causes.__name__}.{name}") for name in names)
     return tuple(Family(module.TITLE, module.CAUSES) for module in modules)
@@ -49,7 +49,10 @@ def finding(
     severity: Severity = "error",
     remedy: str | None = None,
 ) -> Finding:
-    """`summary` is what was seen here. `remedy` replaces the table's, where what was seen allows a more exact one."""
+    """Makes a finding of a cause in the table.
+
+    `summary` is what was seen here. `remedy` replaces the table's, where what was seen allows a more exact one.
+    """
     cause = causes_by_code()[code]
     return Finding(
         part=str(part),

@@ -44,7 +44,7 @@ def _draft_one(entries: Sequence[Entry]) -> Drafted:
 
 
 def idle_rows(policy: Policy, check_ids: Sequence[str]) -> list[str]:
-    """A warning for each row that matches no check, or that other rows always come before."""
+    """Returns a warning for each row that matches no check, or that other rows always come before."""
     reachable: set[Row] = set()
     for check_id in check_ids:
         earlier: list[set[Term]] = []

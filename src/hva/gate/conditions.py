@@ -24,7 +24,7 @@ _SYMBOL = re.compile(r"(!?)\s*sym\s*:\s*([\w.+-]{1,200})", re.ASCII | re.IGNOREC
 
 @dataclass(frozen=True)
 class Term:
-    """`subject` is a version's name, `gpu`, `nic`, `sym` or `applies`. The operator `!=` negates the last three."""
+    """One term. `subject` is a version's name, `gpu`, `nic`, `sym` or `applies`; `!=` negates the last three."""
 
     subject: str
     operator: str = "=="
@@ -44,7 +44,7 @@ class Term:
         return self.subject not in ("applies", "sym", "nic") and version_of(self.subject, environment) is None
 
     def is_unreadable(self, environment: Environment) -> bool:
-        """Whether the device or runtime is there, and only its version is unknown."""
+        """Tells whether the device or runtime is there, and only its version is unknown."""
         there = {
             "rocm": environment.gpu_vendor == "amd" or environment.rocm_path,
             "cuda": environment.gpu_vendor == "nvidia",
@@ -55,7 +55,7 @@ class Term:
 
 
 def parse_when(text: str) -> tuple[Term, ...]:
-    """Raises ValueError."""
+    """Parses a `when` cell. Raises ValueError."""
     return tuple(_parse_term(" ".join(term.split())) for term in text.split(";") if term.strip())
 
 
@@ -87,14 +87,14 @@ def version_of(subject: str, environment: Environment) -> str | None:
 
 
 def facts_for_when(environment: Environment) -> tuple[object, ...]:
-    """All that a term can ask about. Ranks that agree on it get the same rows."""
+    """Returns all that a term can ask about. Ranks that agree on it get the same rows."""
     versions = (version_of(subject, environment) for subject in ("rocm", "cuda", "driver", "fw", "gpu"))
     there = environment.gpu_vendor, bool(environment.rocm_path), bool(environment.rdma_devices)
     return *versions, *there, environment.vendor, *environment.symbols.items()
 
 
 def compare_versions(one: str, other: str) -> int:
-    """Below, at or above 0. Each part counts by its leading digits, and a missing one is 0: 7.12 is above 7.2."""
+    """Returns a number below, at or above 0. Each part counts by its leading digits, a missing one as 0: 7.12 > 7.2."""
     pairs = zip_longest(_numbers(one), _numbers(other), fillvalue=0)
     return next((left - right for left, right in pairs if left != right), 0)
 

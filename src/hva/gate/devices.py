@@ -1,4 +1,4 @@
-"""Which devices a check touches, what their locks are called, and when a GPU is too busy for it."""
+"""The devices that a check touches, the names of their locks, and when a GPU is too busy for it."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -17,7 +17,10 @@ _PROCESSES_NAMED = 3
 
 
 def touches_gpu(spec: CheckSpec) -> bool:
-    """A disruptive check that asks for no device gets at the GPUs in some other way."""
+    """Tells whether a check works on a GPU.
+
+    A disruptive check that asks for no device gets at the GPUs in some other way.
+    """
     return "gpu" in spec.parts or (spec.disruptive and not spec.parts)
 
 
@@ -28,7 +31,7 @@ def _reaches_every_gpu(spec: CheckSpec) -> bool:
 def gpus_used(
     specs: Sequence[CheckSpec], slots: Sequence[RankSlot], facts: Mapping[str, HostFacts]
 ) -> dict[str, set[int]]:
-    """The ordinals on each host."""
+    """Returns the ordinals of the GPUs that these checks use, by host."""
     used: dict[str, set[int]] = {host: set() for host in facts}
     for spec in filter(touches_gpu, specs):
         everywhere = _reaches_every_gpu(spec)
@@ -41,7 +44,7 @@ def gpus_used(
 def nics_used(
     specs: Sequence[CheckSpec], slots: Sequence[RankSlot], facts: Mapping[str, HostFacts], config: Config
 ) -> dict[str, set[str]]:
-    """The names on each host."""
+    """Returns the names of the NICs that these checks use, by host."""
     used: dict[str, set[str]] = {host: set() for host in facts}
     for spec in (spec for spec in specs if spec.uses & {"nic", "optional nic"}):
         for slot in slots_for(spec, slots):
@@ -55,7 +58,10 @@ def fabric_nics(facts: HostFacts, config: Config) -> set[str]:
 
 
 def locks_for(facts: HostFacts, gpus: Collection[int], nics: Collection[str]) -> Devices:
-    """An ordinal depends on the user's masks, and udev renames NICs: a lock's name must depend on neither."""
+    """Returns the devices' locks.
+
+    An ordinal depends on the user's masks, and udev renames NICs: a lock's name must depend on neither.
+    """
     locks = (
         {}
         if facts.runtime.simulated and not facts.runtime.no_gpu
@@ -66,7 +72,10 @@ def locks_for(facts: HostFacts, gpus: Collection[int], nics: Collection[str]) ->
 
 
 def _gpu_lock(facts: HostFacts, ordinal: int) -> tuple[str, str]:
-    """Partitions and MIG instances share their GPU's link and power, and so its lock."""
+    """Returns a GPU's lock and label.
+
+    Partitions and MIG instances share their GPU's link and power, and so its lock.
+    """
     if facts.runtime.cpu or facts.runtime.no_gpu:
         return "cpu", "the CPU device"
     device = next(device for device in devices_of(facts) if device.ordinal == ordinal)
@@ -76,7 +85,7 @@ def _gpu_lock(facts: HostFacts, ordinal: int) -> tuple[str, str]:
 
 
 def _nic_lock(nic: RdmaNic) -> tuple[str, str]:
-    """Virtual functions that were given no GUID all show zeros."""
+    """Returns a NIC's lock and label. Virtual functions that were given no GUID all show zeros."""
     guid = nic.node_guid if (nic.node_guid or "").strip("0:") else None
     return f"nic-{guid or nic.bdf or nic.name}", f"NIC {nic.name}"
 
@@ -86,7 +95,7 @@ def is_busy(load: GpuLoad, config: Config) -> bool:
 
 
 def describe_load(load: GpuLoad, names: Mapping[int, str]) -> str:
-    """`names` are those of the load's processes, by pid."""
+    """Describes a GPU's load. `names` has the names of its processes, by pid."""
     amounts = [f"{load.percent}% utilisation"] * (load.percent is not None) + [f"{_memory(load) / GiB:.1f} GiB in use"]
     users = [names[process.pid] for process in sorted(load.processes, key=lambda process: -(process.memory or 0))]
     more = f" and {len(users) - _PROCESSES_NAMED} more" if users[_PROCESSES_NAMED:] else ""
@@ -98,7 +107,7 @@ def _memory(load: GpuLoad) -> int:
 
 
 def busy_slots(spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, str]:
-    """The slots on which the check would meet a busy GPU, and why. A pair meets it together."""
+    """Returns the slots on which the check would meet a busy GPU, and why. A pair meets it together."""
     if not touches_gpu(spec):
         return {}
     busy = {

@@ -24,7 +24,7 @@ def reduce_outcomes(outcomes: Iterable[Outcome]) -> Outcome:
 
 @dataclass(frozen=True)
 class _Judgement:
-    """Of the slots that a check has the same expectation on."""
+    """The judgement of the slots on which a check has the same expectation."""
 
     decision: Decision
     status: Status
@@ -36,12 +36,12 @@ class _Judgement:
 
     @property
     def badness(self) -> tuple[bool, bool, int, bool]:
-        """A known failure on one host must not hide a new failure on another."""
+        """Ranks a judgement. A known failure on one host must not hide a new failure on another."""
         return self.gate_fail, self.took_part, _ORDER.index(self.status), self.note != _KNOWN_FAILURE
 
 
 def judge(step: Step, delivered: Mapping[RankSlot, Result], settings: Settings, api: str) -> Entry:
-    """A slot that should have run the check and isn't in `delivered` fails it."""
+    """Returns a check's entry. A slot that should have run the check and isn't in `delivered` fails it."""
     running = set(step.slots)
     results: list[Result] = []
     groups: dict[tuple[str, str], list[tuple[Decision, Result]]] = {}
@@ -143,7 +143,10 @@ def _ran(group: Sequence[tuple[Decision, Result]], settings: Settings, spec: Che
 
 
 def _has_its_symptoms(ticket: str | None, spec: CheckSpec, results: Sequence[Result], api: str) -> bool:
-    """A row for a bug that the check knows excuses no other failure, and no runtime's bug is an ECC error."""
+    """Tells whether a row covers these failures.
+
+    A row for a bug that the check knows excuses no other failure, and no runtime's bug is an ECC error.
+    """
     if not any((bug.ticket, bug.backend) == (ticket, api) for bug in spec.known_bugs):
         return True
     failures = (result for result in results if result.outcome == "fail")
@@ -161,7 +164,7 @@ def _by_rank(results: Sequence[Result], ranks: int) -> dict[str, str]:
 
 
 def known_bug(spec: CheckSpec, results: Sequence[Result], api: str) -> str | None:
-    """The ticket of the vendor's bug that these failures look like."""
+    """Returns the ticket of the vendor's bug that these failures look like."""
     reasons = [result.reason for result in results if result.outcome == "fail"]
     bugs = (bug for bug in spec.known_bugs if bug.backend == api)
     return next((bug.ticket for bug in bugs if any(re.search(bug.symptom, reason) for reason in reasons)), None)

@@ -27,7 +27,7 @@ class Row:
 
     @property
     def prefix(self) -> str:
-        """The pattern up to its first wildcard."""
+        """Returns the pattern up to its first wildcard."""
         return re.split(r"[*?\[]", self.pattern, maxsplit=1)[0]
 
     @property
@@ -35,7 +35,10 @@ class Row:
         return self.prefix == self.pattern
 
     def holds(self, environment: Environment, applies: bool = True) -> bool:
-        """A version that can't be read must not waive a check, so it satisfies a MUST_PASS row."""
+        """Tells whether the row applies.
+
+        A version that can't be read must not waive a check, so it satisfies a MUST_PASS row.
+        """
         demands = self.check_class == "must_pass"
         return all(
             term.holds(environment, applies) or (demands and term.is_unreadable(environment)) for term in self.terms
@@ -52,11 +55,11 @@ class Policy:
             (self._exact if row.exact else self._globs_by_prefix)[row.prefix].append(row)
 
     def names(self, check_id: str) -> bool:
-        """Whether a row gives this very id."""
+        """Tells whether a row gives this very id."""
         return check_id in self._exact
 
     def rows_for(self, check_id: str) -> list[Row]:
-        """The rows that count for a check, in file order: its own, or else the globs with the longest prefix."""
+        """Returns the rows that count for a check, in order: its own, or else the globs with the longest prefix."""
         if check_id in self._exact:
             return self._exact[check_id]
         for length in range(len(check_id), -1, -1):
@@ -66,7 +69,7 @@ class Policy:
         return []
 
     def demanding(self, check_ids: Iterable[str], when: str = "") -> "Policy":
-        """The same policy, but these checks must pass wherever no row of theirs holds, and `when` does."""
+        """Returns a policy in which these checks must pass wherever no row of theirs holds, and `when` does."""
         last = Row("", "must_pass", when, parse_when(when))
         rows = [replace(row, pattern=name) for name in check_ids for row in (*self.rows_for(name), last)]
         named = {row.pattern for row in rows}
@@ -74,7 +77,7 @@ class Policy:
 
     @property
     def symbols(self) -> list[str]:
-        """The names that its `sym:` terms ask about."""
+        """Returns the names that its `sym:` terms ask about."""
         return list(dict.fromkeys(term.value for row in self.rows for term in row.terms if term.subject == "sym"))
 
 
@@ -106,7 +109,7 @@ _ROW_START = re.compile(rf"\n[^,;\t\n]+[,;\t] *({'|'.join(_CLASSES)}) *([,;\t\n]
 
 
 def parse_policy(data: bytes, path: str) -> Policy:
-    """Raises UsageError with the file, the line and the cause."""
+    """Parses a policy's CSV. Raises UsageError with the file, the line and the cause."""
     rows: list[Row] = []
     for line, cells in _records(decode_text(data, path).translate(_INVISIBLE) + "\n"):
         try:
@@ -120,7 +123,7 @@ def parse_policy(data: bytes, path: str) -> Policy:
 
 
 def _records(text: str) -> Iterator[tuple[int, list[str]]]:
-    """The line and the six cells of each record that isn't blank or a comment."""
+    """Yields the line and the six cells of each record that isn't blank or a comment."""
     position, line = 0, 1
     while position < len(text):
         end = text.index("\n", position)
@@ -134,7 +137,7 @@ def _records(text: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _cells(text: str, position: int) -> tuple[list[str], int]:
-    """The cells of the record that starts here, and where it ends."""
+    """Returns the cells of the record that starts here, and where it ends."""
     found = _SEPARATOR.match(text, position)
     separator = found[1] if found else "\t"
     cell, rest_of_line = _CELLS[separator]

@@ -49,7 +49,10 @@ def missing_checks(
 
 
 def _is_within_filters(name: str, catalogue: Sequence[CheckSpec], settings: Settings) -> bool:
-    """A check that isn't there has no category. A mistyped id is taken to have that of the check that was meant."""
+    """Tells whether the filters would select a missing check.
+
+    A check that isn't there has no category. A mistyped id is taken to have that of the check that was meant.
+    """
     if settings.filter_class not in (None, "must_pass"):
         return False
     if not (settings.filter_category or "").strip("*"):
@@ -68,7 +71,10 @@ def _matches_any(row: Row, ids: Mapping[str, None]) -> bool:
 
 
 def unburnt(plan: Plan, entries: Sequence[Entry], hosts: Mapping[int, str]) -> list[Finding]:
-    """Each device that a planned burn had to leave alone. `entries` go with the steps; `hosts` are by rank."""
+    """Returns a finding for each device that a burn had to leave alone.
+
+    `entries` go with the steps; `hosts` are by rank.
+    """
     burns = [(step, entry) for step, entry in zip(plan.steps, entries, strict=True) if step.spec.level == "burn"]
     left = {part: why for step, entry in burns for part, why in _left_alone(step, entry, hosts)}
     if burns and not left and not any(each.outcome in ("pass", "fail") for _, entry in burns for each in entry.results):
@@ -86,7 +92,7 @@ def _left_alone(step: Step, entry: Entry, hosts: Mapping[int, str]) -> Iterator[
 
 
 def unused_nics(plan: Plan, facts: Mapping[str, HostFacts], settings: Settings) -> list[Finding]:
-    """Each NIC that --hca names and that no check can use. A filter may ask only for what it lacks."""
+    """Returns a finding for each NIC that --hca names and no check can use. A filter may ask only for what it lacks."""
     steps = [step for step in plan.steps if "nic" in step.spec.parts and settings.sysroot is None]
     decisions = [(slot, each) for step in steps for slot, each in step.decisions.items()]
     tried = {(slot.host, slot.placement.hca) for slot, each in decisions if each.runs or each.unmet_fails}
@@ -104,7 +110,7 @@ def unused_nics(plan: Plan, facts: Mapping[str, HostFacts], settings: Settings) 
 
 
 def gaps_of_flags(settings: Settings) -> list[Gap]:
-    """What is left out whatever the machine has."""
+    """Returns what is left out whatever the machine has."""
     config, idle = settings.config, settings.hosts[len(settings.hosts_with_ranks) :]
     bounds = (*(f"floors.{name}" for name in config.floors), *(f"ceilings.{name}" for name in config.ceilings))
     gaps = [

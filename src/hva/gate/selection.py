@@ -1,4 +1,4 @@
-"""Which checks the filters ask for."""
+"""The selection of checks by level and filters."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -18,7 +18,10 @@ _LEVELS: tuple[Level, ...] = get_args(Level)
 
 
 def backend_of(flag: Backend | None, filter_category: str | None) -> Backend | None:
-    """The back end that `--backend` or a category filter such as `cuda/*` names. Raises UsageError if they differ."""
+    """Returns the back end that `--backend` or a category filter such as `cuda/*` names.
+
+    Raises UsageError if they differ.
+    """
     named = _api_named_by(filter_category)
     if flag and named and api_of(flag) != named:
         raise UsageError(f"--filter-category {filter_category} names another back end than --backend {flag}")
@@ -30,7 +33,7 @@ def api_of(backend: Backend) -> str:
 
 
 def select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec]:
-    """The checks within the level and the filters, in the order they run. Raises UsageError if none does."""
+    """Returns the checks within the level and the filters, in the order they run. Raises UsageError if none does."""
     by_id, by_category = settings.filter_id, settings.filter_category
     api = _api_named_by(by_category) or "gpu"
     ids = [spec.id for spec in catalogue]
@@ -55,7 +58,7 @@ def select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec
 
 
 def passes_filters(spec: CheckSpec, settings: Settings) -> bool:
-    """By its id and category."""
+    """Tells whether the filters select a check, by its id and category."""
     category = spec.category_on(_api_named_by(settings.filter_category) or "gpu")
     return all(
         glob is None or fnmatchcase(name, glob)
@@ -68,7 +71,7 @@ def within_level(spec: CheckSpec, settings: Settings) -> bool:
 
 
 def demanded(settings: Settings) -> list[str]:
-    """The checks that run whatever the filters say, unless the policy has SKIP or NA for them."""
+    """Returns the checks that run whatever the filters say, unless the policy has SKIP or NA for them."""
     return ["host_has_what_is_expected"] if settings.config.expect else []
 
 
@@ -80,13 +83,16 @@ def asks_for_synthetic(selected: Sequence[CheckSpec], settings: Settings) -> boo
 def without_unwanted_synthetic(
     selected: Sequence[CheckSpec], settings: Settings, policy: Policy | None
 ) -> list[CheckSpec]:
-    """A synthetic check runs only if a filter asks for it, or the policy gives its id."""
+    """Drops each synthetic check, unless a filter asks for it or the policy gives its id."""
     wanted = asks_for_synthetic(selected, settings)
     return [spec for spec in selected if not spec.synthetic or wanted or (policy and policy.names(spec.id))]
 
 
 def time_limit(spec: CheckSpec, settings: Settings, gpus: int = 0) -> float:
-    """The check's limit in seconds, on a host with so many GPUs. Of the `timeouts` that match it, the last counts."""
+    """Returns the check's limit in seconds, on a host with so many GPUs.
+
+    Of the `timeouts` that match it, the last counts.
+    """
     config = settings.config
     overrides = [seconds for glob, seconds in config.timeouts.items() if fnmatchcase(spec.id, glob)]
     own = spec.timeout_s * (_MEASURING_TAKES if settings.measuring and spec.measures else 1)

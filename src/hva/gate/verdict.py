@@ -19,7 +19,7 @@ def summarize(entries: Iterable[Entry]) -> Summary:
 
 
 def why_gate_fails(entries: Sequence[Entry], findings: Sequence[Finding], idle_cause: str) -> str | None:
-    """None for a PASS. `idle_cause` is the likely reason if no check ran."""
+    """Returns why the gate fails, or None for a PASS. `idle_cause` is the likely reason if no check ran."""
     bad = list(dict.fromkeys(each.part for each in findings if blames_the_machine(each)))
     named = f"; bad part{'s' * (len(bad) - 1)}: {'; '.join(bad)}" if len(bad) in (1, 2) else ""
     errors = [each for each in findings if each.severity == "error"]
@@ -41,7 +41,10 @@ def _only_known(failed: Sequence[Entry]) -> str:
 
 
 def merge_findings(of_run: Iterable[Finding], entries: Sequence[Entry]) -> tuple[Finding, ...]:
-    """One finding for each part and cause, with all the checks that met it. Errors come first, the widest ahead."""
+    """Returns one finding for each part and cause, with all the checks that met it.
+
+    Errors come first, the widest ahead.
+    """
     of_checks = (
         replace(finding, checks=(*finding.checks, entry.id))
         for entry in entries
@@ -61,7 +64,10 @@ def merge_findings(of_run: Iterable[Finding], entries: Sequence[Entry]) -> tuple
 
 
 def _excused(finding: Finding, known: set[str]) -> Finding:
-    """What explains only known failures blames no part. The checks themselves fail the gate, unless allowed."""
+    """Makes a warning of a finding that explains only known failures.
+
+    Those checks still fail the gate, unless allowed.
+    """
     return replace(finding, severity="warning") if finding.checks and known.issuperset(finding.checks) else finding
 
 
@@ -91,7 +97,10 @@ _WORST_LAST: tuple[RouteState, ...] = ("untried", "works", "fails")
 
 
 def routes_by_memory(entries: Iterable[Entry]) -> dict[str, dict[str, RouteState]]:
-    """A route works if its checks passed wherever they ran. Empty if none was tried."""
+    """Returns the state of each route, by kind of memory.
+
+    A route works if its checks passed wherever they ran. Empty if none was tried.
+    """
     table: dict[str, dict[str, RouteState]] = {}
     for entry in entries:
         if entry.category == CATEGORY and (subject := subject_of(entry.id)):
@@ -102,7 +111,10 @@ def routes_by_memory(entries: Iterable[Entry]) -> dict[str, dict[str, RouteState
 
 
 def _state(entry: Entry) -> RouteState:
-    """A check that couldn't start, or that an interrupt kept from running, fails without having tried anything."""
+    """Returns what a check shows of its route.
+
+    A check that couldn't start, or that an interrupt kept from running, fails without having tried anything.
+    """
     if any(result.failed_by or result.synth in ("crash", "timeout", "corrupt") for result in entry.results):
         return "fails"
     outcomes = {result.outcome for result in entry.results}

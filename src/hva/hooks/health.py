@@ -83,7 +83,7 @@ class _Problem(NamedTuple):
 
 
 def health_of(report: Report, facts: HostFacts, failures: Sequence[Failure], spared: Mapping[str, str]) -> HealthStatus:
-    """`spared` holds the checks that some device was spared, and why."""
+    """Returns the node's health from a run. `spared` holds the checks that some device was spared, and why."""
     problems = list(_Judge(report, facts, failures).problems())
     if faults := sorted((each for each in problems if not each.excused), key=lambda each: not each.cause):
         others = len({each.part for each in faults if each.part} - {faults[0].part})
@@ -178,7 +178,7 @@ class _Judge:
 
 
 def _gpu(facts: HostFacts, ordinal: int) -> str:
-    """By its address, because an ordinal counts within the job's mask."""
+    """Names a GPU by its address, because an ordinal counts within the job's mask."""
     return _short(facts.runtime.label(ordinal))
 
 
@@ -187,5 +187,5 @@ def _address(bdf: str) -> str:
 
 
 def _short(part: str) -> str:
-    """Without the usual PCI domain, a GPU fits the 20 characters that `sinfo -R` shows."""
+    """Drops the usual PCI domain, so that a GPU fits the 20 characters that `sinfo -R` shows."""
     return part.replace(" 0000:", " ")

@@ -35,7 +35,7 @@ class Hook:
     slurm: Slurm | None = None
 
     def respond(self, request: Request) -> int:
-        """Raises UsageError."""
+        """Checks the node, answers the caller and returns the exit code. Raises UsageError."""
         os.environ["PATH"] = os.environ.get("PATH") or os.defpath
         for_a_job = self.slurm is not None and bool(os.environ.get(SCRIPT_CONTEXT))
         if for_a_job:
@@ -57,7 +57,10 @@ class Hook:
         return self.caller.exit_code(answer, error_code)
 
     def _why_leave_gpus_alone(self) -> str:
-        """A job that has not yet put its GPUs to work doesn't show as busy, and a context of ours could fail it."""
+        """Returns why the GPUs must not be touched, if there is a reason.
+
+        A job that has not yet put its GPUs to work doesn't show as busy, and a context of ours could fail it.
+        """
         deadline = time.monotonic() + _ASKING_SHARE * self.budget.timeout_s
         try:
             allocated = self.slurm and self.slurm.node.state(deadline).gpus_allocated
@@ -66,7 +69,10 @@ class Hook:
         return "Slurm has given GPUs to a job" if allocated else ""
 
     def _tell_slurm(self, answer: HealthStatus, for_a_job: bool) -> int:
-        """A prolog or epilog sees too little of the node to resume it."""
+        """Drains or resumes the node, and returns an error's exit code or 0.
+
+        A prolog or epilog sees too little of the node to resume it.
+        """
         slurm, done = self.slurm, None
         try:
             if slurm and slurm.drain and answer.state == "faulty":

@@ -16,7 +16,10 @@ _CONSTRAINS_DEVICES = re.compile(r"^[^#\n]*\bConstrainDevices\s*=\s*\"?(yes|true
 
 
 def job_masks(environ: Mapping[str, str], root: Root) -> dict[str, str]:
-    """The variables that show each runtime the job's GPUs alone; none if it has no GPU here. Raises UsageError."""
+    """Returns the variables that show each runtime the job's GPUs alone; none if it has no GPU here.
+
+    Raises UsageError.
+    """
     if (context := environ[SCRIPT_CONTEXT]) not in _ON_THE_NODE:
         raise UsageError(f"the hook is for Prolog, Epilog and HealthCheckProgram, and this is {context}")
     if not (gpus := environ.get("SLURM_JOB_GPUS")):
@@ -40,7 +43,10 @@ def job_masks(environ: Mapping[str, str], root: Root) -> dict[str, str]:
 
 
 def _jobs_get_device_files(environ: Mapping[str, str], root: Root) -> bool:
-    """Without ConstrainDevices a job gets only Slurm's numbers, as a mask. It is assumed where it can't be read."""
+    """Tells whether Slurm confines jobs to their GPUs' device files.
+
+    Without ConstrainDevices a job gets only Slurm's numbers, as a mask. It is assumed where it can't be read.
+    """
     main = environ.get("SLURM_CONF")
     if not main or root.text(main) is None:
         return True

@@ -1,4 +1,4 @@
-"""This node as Slurm has it: draining it, and resuming it. The reason is all that hva remembers of a drain."""
+"""Drains and resumes this node in Slurm. The node's reason is all that hva remembers of a drain."""
 
 import os
 import re
@@ -37,13 +37,13 @@ class NodeState:
 
     @property
     def drained_by(self) -> list[str]:
-        """The checks and devices that hva drained it for; none if it is in service, or someone else took it out."""
+        """Returns the checks and devices that hva drained the node for; none if hva has not drained it."""
         match = _OUR_REASON.fullmatch(self.reason) if self.drained else None
         return match["checks"].split(",") if match else []
 
     @property
     def gpu(self) -> str | None:
-        """The address of the one that the reason starts with."""
+        """Returns the address of the GPU that the reason starts with."""
         match = re.match(rf"hva: GPU ({_ADDRESS.pattern})", self.reason, re.IGNORECASE)
         return match[1] if match else None
 
@@ -109,13 +109,13 @@ class Node:
 
 
 def counts_a_gpu(gres: str) -> bool:
-    """Of a list such as `gpu:h100:2(IDX:0,3),shard:(null):0(0/8)`."""
+    """Tells whether a list such as `gpu:h100:2(IDX:0,3),shard:(null):0(0/8)` counts any GPU."""
     items = [item.strip().split(":") for item in re.sub(r"\(.*?\)", "", gres).split(",")]
     return any(item[0] in ("gpu", "shard", "mps") and item[-1] != "0" for item in items)
 
 
 def reason_for(answer: HealthStatus, earlier: list[str]) -> str:
-    """It ends with the checks that must pass again: those that failed now, and those of an earlier drain."""
+    """Returns the drain reason. It ends with the checks that must pass again, from now and from an earlier drain."""
     checks = [each if _PLAIN_ID.fullmatch(each) else WHOLE_RUN for each in (*earlier, *answer.failed)]
     checks = list(dict.fromkeys(checks))
     while len(",".join(checks)) > _CHECKS_LIMIT:

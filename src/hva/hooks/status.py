@@ -30,7 +30,7 @@ class HealthStatus(Struct, frozen=True):
 
 
 def fitted(text: str, limit: int) -> str:
-    """One line of printable ASCII, so that a caller which cuts bytes or has no locale can't spoil it."""
+    """Returns one line of printable ASCII, so that a caller which cuts bytes or has no locale can't spoil it."""
     line = one_line(text).encode("ascii", "backslashreplace").decode()
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
@@ -53,7 +53,10 @@ class Caller:
         return fitted(text.replace("'", "") if self.evaluates_message else text, self.message_limit)
 
     def exit_code(self, answer: HealthStatus, error_code: int = 0) -> int:
-        """`error_code` is for trouble that came after the answer. Only a fault of the machine gives 1."""
+        """Returns the hook's exit code.
+
+        `error_code` is for trouble that came after the answer. Only a fault of the machine gives 1.
+        """
         if answer.state == "faulty":
             return 1
         if self.drains_on_error:
@@ -69,6 +72,9 @@ CALLERS = {
 
 
 def caller_of(name: str, environ: Mapping[str, str]) -> Caller:
-    """Any name will do: a prolog with a typing error in it must not drain the cluster."""
+    """Returns the caller of this name.
+
+    Any name will do: a prolog with a typing error in it must not drain the cluster.
+    """
     caller = CALLERS.get(name, CALLERS["slurm"])
     return replace(caller, drains_on_error=True) if environ.get(SCRIPT_CONTEXT) else caller

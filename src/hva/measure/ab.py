@@ -48,7 +48,7 @@ class Outcome:
 
 
 def compare_arms(a: Sequence[Report], b: Sequence[Report], threshold: float) -> Outcome:
-    """The n-th reports of the two arms are a pair. `threshold` is a share: 0.02 for 2%."""
+    """Compares two arms. The n-th reports of the two arms are a pair. `threshold` is a share: 0.02 for 2%."""
     runs_a, runs_b = ([figures_of([report]) for report in arm] for arm in (a, b))
     rows = [
         _row(key, [run.get(key) for run in runs_a], [run.get(key) for run in runs_b], threshold)
@@ -58,7 +58,7 @@ def compare_arms(a: Sequence[Report], b: Sequence[Report], threshold: float) -> 
 
 
 def judge(ratio: PairedRatio | None, higher_is_better: bool, threshold: float) -> Verdict:
-    """Only an interval that lies wholly beyond the threshold, or wholly within it, gives a verdict."""
+    """Judges a ratio. Only an interval that lies wholly beyond the threshold, or wholly within it, gives a verdict."""
     if ratio and (ratio.low > 1 + threshold or ratio.high < 1 - threshold):
         return "better" if (ratio.median > 1) == higher_is_better else "worse"
     return "same" if ratio and ratio.low >= 1 - threshold and ratio.high <= 1 + threshold else "inconclusive"

@@ -47,7 +47,7 @@ class Comparison:
 
 
 def compare(baselines: Sequence[Report], reports: Sequence[Report], threshold: float) -> Comparison:
-    """`threshold` is a share: 0.1 for 10%."""
+    """Compares runs with their baselines. `threshold` is a share: 0.1 for 10%."""
     before, after = figures_of(baselines), figures_of(reports)
     rows = [_row(key, before.get(key), after.get(key), threshold) for key in in_order(before.keys() | after.keys())]
     runs = sum(max((entry.runs or 1 for entry in each.tests), default=1) for each in baselines)

@@ -18,7 +18,7 @@ _SAMPLES_KEY = re.compile(rf"(?P<name>.+)\.(?P<stat>samples){_SIZE}\.(?P<unit>[^
 
 
 def with_perf(entry: Entry) -> Entry:
-    """The entry with its flat keys. One that didn't pass on every slot keeps no number at all."""
+    """Returns the entry with its flat keys. If it didn't pass on every slot, it keeps no number at all."""
     if not any(result.metrics or result.rerun for result in entry.results):
         return entry
     if entry.status != "pass":
@@ -27,7 +27,7 @@ def with_perf(entry: Entry) -> Entry:
 
 
 def named_metrics(results: Sequence[Result]) -> Iterator[Metric]:
-    """All slots' metrics, under names that tell them apart.
+    """Yields all slots' metrics, under names that tell them apart.
 
     The lowest rank with data keeps its names and the others get `rank<N>.`; a rank's further GPUs get `gpu<N>.`.
     """
@@ -42,7 +42,7 @@ def named_metrics(results: Sequence[Result]) -> Iterator[Metric]:
 
 
 def metrics_of(entry: Entry) -> list[Metric]:
-    """By slot, name and size; with their receipts, if the report has those."""
+    """Returns the metrics by slot, name and size, with their receipts if the report has those."""
     return list(named_metrics(entry.results)) or parse(entry.perf)
 
 
@@ -56,7 +56,7 @@ def flatten(metrics: Iterable[Metric]) -> dict[str, PerfValue]:
 
 
 def parse(perf: Mapping[str, PerfValue]) -> list[Metric]:
-    """The metrics of any suite's flat keys, by name and size.
+    """Returns the metrics of any suite's flat keys, by name and size.
 
     One whose median is missing, zero or no number is left out. A missing band is the median alone.
     """
@@ -65,7 +65,10 @@ def parse(perf: Mapping[str, PerfValue]) -> list[Metric]:
 
 
 def damaged(perf: Mapping[str, PerfValue]) -> set[tuple[str, int | None]]:
-    """The name and size of each metric that `parse` has to mend or leave out. Its band may be narrower than it was."""
+    """Returns the name and size of each metric that `parse` has to mend or leave out.
+
+    Its band may be narrower than it was.
+    """
     return {key for key, stats in _grouped(perf).items() if not _is_whole(stats)}
 
 
@@ -109,7 +112,7 @@ def _metric(name: str, size: int | None, stats: Mapping[str, Any]) -> Metric:
 
 
 def _number(stats: Mapping[str, Any], stat: str) -> float:
-    """0 for anything that is no measurement."""
+    """Returns the number, or 0 for anything that is no measurement."""
     value = stats.get(stat)
     return float(value) if isinstance(value, int | float) and abs(value) < 1e300 and is_measurement(value) else 0.0
 

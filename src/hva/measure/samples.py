@@ -24,7 +24,7 @@ class PairedRatio:
 
 
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> PairedRatio | None:
-    """None if no pair has a measurement on both sides.
+    """Returns the pairs' ratio with its interval, or None if no pair has a measurement on both sides.
 
     The interval is the sign test's. It assumes nothing about the shape of the noise, which has a long tail on a
     shared machine, and the pairs that it trims at each end can be wild without widening it.
@@ -39,7 +39,7 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
 
 
 def _bounding_rank(count: int) -> int:
-    """The greatest k for which the true median lies between the k-th least and the k-th greatest value."""
+    """Returns the greatest k for which the true median lies between the k-th least and the k-th greatest value."""
     rank, tail = 0, 1
     while 2 * tail / 2**count <= 1 - CONFIDENCE:
         rank += 1
@@ -52,7 +52,7 @@ _ENOUGH_SAMPLES = 1000
 
 
 def pooled(earlier: Result, later: Result) -> tuple[Metric, ...]:
-    """The earlier run's metrics, with the later one's samples added."""
+    """Returns the earlier run's metrics, with the later one's samples added."""
     again = {metric.label: metric.samples for metric in later.metrics}
     return tuple(_joined(metric, again.get(metric.label, ())) for metric in earlier.metrics)
 

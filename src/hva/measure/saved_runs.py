@@ -1,4 +1,4 @@
-"""What saved reports say of their runs: the figures, with several runs folded into one, and all else that differs."""
+"""The contents of saved reports for a comparison: their figures, folded over runs, and all else that differs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _FEWEST_LIKE_CHECKS = 3
 
 
 class Key(NamedTuple):
-    """What rows join on."""
+    """The key that joins rows."""
 
     check: str
     metric: str
@@ -38,7 +38,7 @@ class MetricSummary:
 
 
 def figures_of(reports: Sequence[Report]) -> dict[Key, MetricSummary]:
-    """A run with damaged samples is shown only where there is no sound one."""
+    """Folds the reports' figures. A run with damaged samples is shown only where there is no sound one."""
     sound: dict[Key, list[Metric]] = {}
     mended: dict[Key, list[Metric]] = {}
     for entry in (entry for report in reports for entry in report.tests if entry.perf):
@@ -69,7 +69,7 @@ def in_order(unordered: Iterable[Key]) -> list[Key]:
 
 
 def anomalies(figures: dict[Key, MetricSummary]) -> dict[Key, list[str]]:
-    """What looks odd in each figure: by itself, and beside those of other checks that measure the same."""
+    """Returns what looks odd in each figure: by itself, and beside those of other checks that measure the same."""
     alike: dict[object, list[float]] = {}
     for key, figure in figures.items():
         alike.setdefault((key.metric, key.size, figure.unit), []).append(figure.median)
@@ -112,7 +112,10 @@ class Change:
 
 
 def status_changes(before: Sequence[Report], after: Sequence[Report]) -> list[Change]:
-    """A check's best status before counts, and its worst after: one lucky run must not hide a regression."""
+    """Lists the checks whose status changed.
+
+    A check's best status before counts, and its worst after: one lucky run must not hide a regression.
+    """
     earlier, later = _entries(before, best=True), _entries(after, best=False)
     changes = []
     for check in dict.fromkeys([*earlier, *later]):
@@ -132,7 +135,7 @@ def _entries(reports: Sequence[Report], *, best: bool) -> dict[str, Entry]:
 
 
 def count_regressions(verdicts: Iterable[str], statuses: Iterable[Change]) -> int:
-    """A figure that is worse or has vanished, and a check that no longer passes."""
+    """Counts the figures that are worse or have vanished, and the checks that no longer pass."""
     return sum(verdict in ("worse", "gone") for verdict in verdicts) + sum(change.regression for change in statuses)
 
 

@@ -43,7 +43,7 @@ class Shortfall:
 
 
 def shortfalls_of(results: Sequence[Result], config: Config) -> list[Shortfall]:
-    """`results` are one check's, on all its slots."""
+    """Returns the figures that fall short among one check's results, on all its slots."""
     medians: dict[Hashable, list[float]] = {}
     for metric in sorted((metric for result in results for metric in result.metrics), key=lambda each: each.median):
         medians.setdefault(_kind(metric), []).append(metric.median)
@@ -70,7 +70,7 @@ def slow_below(usual: float, share: float, spread: float = 0.0) -> float:
 
 
 def share_of_link(metric: Metric) -> str:
-    """`83% of PCIe 5 x16`; empty where no physical rate is known."""
+    """Returns text such as `83% of PCIe 5 x16`, or nothing where no physical rate is known."""
     receipt = receipt_of(metric)
     if receipt.link is None or receipt.stand_in or not metric.higher_is_better:
         return ""
@@ -82,7 +82,7 @@ def receipt_of(metric: Metric) -> Receipt:
 
 
 def is_named_by(glob: str, metric: Metric, beside: Sequence[Metric]) -> bool:
-    """A glob that gives no size means a metric's largest."""
+    """Tells whether a glob names the metric. A glob that gives no size means a metric's largest."""
     largest = all((other.size or 0) <= (metric.size or 0) for other in beside if other.name == metric.name)
     return largest if fnmatchcase(metric.name, glob) else fnmatchcase(metric.label, glob)
 
@@ -101,7 +101,7 @@ def _against_link(metric: Metric, config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _against_siblings(metric: Metric, of_its_kind: list[float], config: Config) -> Iterator[tuple[str, str]]:
-    """`of_its_kind` is sorted, and may have a fleet's worth of figures."""
+    """Compares a figure with its siblings'. `of_its_kind` is sorted, and may have a fleet's worth of figures."""
     receipt, others = receipt_of(metric), len(of_its_kind) - 1
     if others and receipt.model and not receipt.stand_in and metric.iters >= _FEWEST_SAMPLES:
         own = bisect_left(of_its_kind, metric.median)
@@ -118,7 +118,10 @@ def _kind(metric: Metric) -> Hashable:
 
 
 def _against_bounds(metric: Metric, beside: Sequence[Metric], config: Config) -> Iterator[tuple[str, str]]:
-    """The site's bounds hold on any device, because the site chose them for it."""
+    """Compares a figure with its floor or ceiling.
+
+    The site's bounds hold on any device, because the site chose them for it.
+    """
     for glob, bound in bounds_for(metric, config).items():
         worse = metric.median < bound if metric.higher_is_better else metric.median > bound
         if worse and is_named_by(glob, metric, beside):
@@ -144,7 +147,7 @@ _MISSING = "measurement-missing"
 
 
 def to_measure_again(results: Sequence[Result], config: Config) -> dict[int, set[str]]:
-    """The labels of the figures that fall short, by the position of their result."""
+    """Returns the labels of the figures that fall short, by the position of their result."""
     labels: dict[int, set[str]] = {}
     for shortfall in shortfalls_of(results, config):
         if shortfall.cause != IMPLAUSIBLE:
@@ -153,7 +156,7 @@ def to_measure_again(results: Sequence[Result], config: Config) -> dict[int, set
 
 
 def best_of_two(first: Result, second: Result, labels: set[str]) -> Result:
-    """Noise only ever slows a run, so each of these figures is the better of the two. The others stay the first's."""
+    """Returns the first result, with the better of two runs for each figure in `labels`. Noise only slows a run."""
     again = {metric.label: metric for metric in second.metrics if metric.label in labels}
     return replace(first, metrics=tuple(_better(metric, again.get(metric.label)) for metric in first.metrics))
 
@@ -166,7 +169,10 @@ def _better(first: Metric, second: Metric | None) -> Metric:
 
 
 def speed_findings(entries: Sequence[Entry], hosts: Mapping[int, str], settings: Settings) -> list[Finding]:
-    """A figure that falls short warns, or under `--gate-perf` fails. `hosts` names each rank's host."""
+    """Returns the findings about speed.
+
+    A figure that falls short warns, or under `--gate-perf` fails. `hosts` names each rank's host.
+    """
     if not settings.measuring:
         return []
     complaints = [(each, False) for each in _complaints(entries, hosts, settings)] + [
@@ -186,7 +192,7 @@ _Complaint = tuple[str, Part, str, tuple[str, ...]]
 
 
 def _complaints(entries: Sequence[Entry], hosts: Mapping[int, str], settings: Settings) -> Iterator[_Complaint]:
-    """One for each part and cause, which gives the first figure and counts the others."""
+    """Yields a complaint for each part and cause, which gives the first figure and counts the others."""
     found: dict[tuple[str, Part], list[tuple[str, str]]] = {}
     for entry in entries:
         for shortfall in shortfalls_of(entry.results, settings.config):
@@ -202,7 +208,7 @@ def _complaints(entries: Sequence[Entry], hosts: Mapping[int, str], settings: Se
 def _missing(
     entries: Sequence[Entry], hosts: Mapping[int, str], settings: Settings
 ) -> Iterator[tuple[_Complaint, bool]]:
-    """What isn't measured can't fall short, and must not pass for that reason. Each comes with whether it gates.
+    """Yields each missing measurement, and whether it fails the gate. A figure must not pass by being absent.
 
     A settings file serves many runs, so a bound of its that a filter or the quick level leaves out only warns.
     """

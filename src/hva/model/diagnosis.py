@@ -1,4 +1,4 @@
-"""What workers tell the launcher about a failure, and about the error counters."""
+"""The workers' answers about a failure, the kernel's log and the error counters."""
 
 from typing import Literal
 

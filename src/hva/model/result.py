@@ -1,4 +1,4 @@
-"""What one run of one check on one slot gave."""
+"""The result of one run of one check on one slot, and its findings."""
 
 from signal import SIGKILL, SIGTERM
 from typing import Literal

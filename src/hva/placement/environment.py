@@ -56,7 +56,10 @@ _NVIDIA_MODEL = re.compile(r"(?:NVIDIA|Tesla) ([A-Z]{1,2}[0-9]+[A-Z]?)\b")
 
 
 def nic_family(nic: RdmaNic) -> NicFamily | None:
-    """The driver decides where it is known: Mellanox also made cards that mlx5 doesn't drive."""
+    """Returns a NIC's family.
+
+    The driver decides where it is known: Mellanox also made cards that mlx5 doesn't drive.
+    """
     for family in _NIC_FAMILIES:
         if nic.driver in family.drivers if nic.driver else nic.vendor_id == family.vendor_id:
             return family
@@ -64,18 +67,18 @@ def nic_family(nic: RdmaNic) -> NicFamily | None:
 
 
 def arch_of(device: Device) -> str | None:
-    """Without HIP's feature flags, as in `gfx942:sramecc+:xnack-`."""
+    """Returns a GPU's architecture, without HIP's feature flags such as `:sramecc+:xnack-`."""
     arch = (device.listed.arch if device.listed else None) or (device.gpu.arch if device.gpu else None)
     return arch.partition(":")[0] if arch else None
 
 
 def is_superchip(gpu: PciGpu) -> bool:
-    """Whether NVLink-C2C joins it to a Grace CPU."""
+    """Tells whether NVLink-C2C joins the GPU to a Grace CPU."""
     return (gpu_key(Device(gpu=gpu)) or "").startswith(("gh", "gb")) and gpu.vendor == "nvidia"
 
 
 def gpu_key(device: Device) -> str | None:
-    """A model with no name of its own goes by its architecture."""
+    """Returns a GPU's key. A model with no name of its own goes by its architecture."""
     arch, gpu = arch_of(device), device.gpu
     if arch in _AMD_ARCHS:
         return _AMD_ARCHS[arch]
@@ -91,7 +94,7 @@ _VENDORS = {"hip": "amd", "sim-hip": "amd", "cuda": "nvidia", "sim-cuda": "nvidi
 
 
 def affinity_of(facts: HostFacts, config: Config) -> tuple[Affinity, ...]:
-    """`config` says which NICs are the fabric, and so which can be a GPU's nearest."""
+    """Returns each GPU's nearest NIC. `config` says which NICs are the fabric, and so which can be a GPU's nearest."""
     pairings = pair([device.path for device in devices_of(facts)], fabric_of(facts, config).for_ranks)
     return tuple(
         Affinity(gpu=position, nearest_nic=rail.nic.name if rail else None, ambiguous=len(tied) > 1)
@@ -100,7 +103,7 @@ def affinity_of(facts: HostFacts, config: Config) -> tuple[Affinity, ...]:
 
 
 def environment_of(facts: HostFacts, placement: Placement, affinity: tuple[Affinity, ...] | None = None) -> Environment:
-    """`affinity` is the same for all ranks of a host, and slow to work out."""
+    """Describes a rank's host. `affinity` is the same for all ranks of a host, and slow to work out."""
     topology, runtime = facts.topology, facts.runtime
     devices = devices_of(facts)
     own = next((device for device in devices if device.ordinal == placement.gpu), devices[0] if devices else None)

@@ -1,4 +1,4 @@
-"""Which RDMA ports a job may take, and which of them is nearest to a GPU."""
+"""The RDMA ports that a job may take, and the nearest of them to each GPU."""
 
 import glob
 import math
@@ -14,7 +14,7 @@ from hva.model.topology import PciPath, Port, RdmaNic, Topology
 
 
 class NicPort(NamedTuple):
-    """One port of one NIC."""
+    """A port of a NIC."""
 
     nic: RdmaNic
     port: Port
@@ -24,7 +24,7 @@ class NicPort(NamedTuple):
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """What siblings share: model and link layer."""
+        """Returns what siblings share: model and link layer."""
         return self.nic.vendor_id, self.nic.device_id, self.port.link_layer
 
     @property
@@ -32,7 +32,7 @@ class NicPort(NamedTuple):
         return self.nic.vendor_id, self.nic.device_id
 
     def named_by(self, entry: str) -> bool:
-        """`entry` is NAME or NAME:PORT, and NAME may be a glob."""
+        """Tells whether an entry names this port. `entry` is NAME or NAME:PORT, and NAME may be a glob."""
         name, _, port = entry.partition(":")
         return fnmatchcase(self.nic.name, name) and port in ("", str(self.port.number))
 
@@ -57,13 +57,13 @@ class Selection(NamedTuple):
         return [entry for entry in self.wanted if not any(rail.named_by(entry) for rail in ports)]
 
     def spells_out(self, rail: NicPort) -> bool:
-        """Whether an entry has the device's whole name, and doesn't just match it."""
+        """Tells whether an entry has the device's whole name, and doesn't just match it."""
         names = (entry.partition(":")[0].removesuffix("*") for entry in self.wanted if rail.named_by(entry))
         return rail.nic.name in names
 
 
 def selection(topology: Topology, config: Config) -> Selection:
-    """`--nics` replaces NCCL_IB_HCA; `--ignore-nics` takes away from either."""
+    """Returns the user's choice of NICs. `--nics` replaces NCCL_IB_HCA; `--ignore-nics` takes away from either."""
     if config.nics:
         return Selection(config.nics, config.ignore_nics, "--nics")
     text = topology.environ.get("NCCL_IB_HCA", "")
@@ -82,7 +82,7 @@ def all_rails(topology: Topology) -> list[NicPort]:
 
 
 def fabric_rails(topology: Topology, config: Config) -> list[NicPort]:
-    """The ports that a job may take, up or down, withheld or not."""
+    """Returns the ports that a job may take, up or down, withheld or not."""
     chosen = selection(topology, config)
     left_out = auxiliary_ports(topology, chosen)
     return [rail for rail in all_rails(topology) if chosen.takes(rail) and str(rail) not in left_out]
@@ -113,7 +113,7 @@ def auxiliary_ports(topology: Topology, chosen: Selection) -> dict[str, str]:
 
 
 def _is_covered(virtual: NicPort, physical: Sequence[NicPort], chosen: Selection) -> bool:
-    """Whether a virtual function's own card stands for it. An idle one is down, so its state says nothing."""
+    """Tells whether a virtual function's own card stands for it. An idle one is down, so its state says nothing."""
     if not physical or chosen.spells_out(virtual):
         return False
     ours = [rail for rail in physical if not rail.nic.withheld_by and chosen.wants(rail)]
@@ -121,7 +121,10 @@ def _is_covered(virtual: NicPort, physical: Sequence[NicPort], chosen: Selection
 
 
 def _is_representor(rail: NicPort, card: Sequence[NicPort]) -> bool:
-    """Under switchdev, mlx5 adds a port without GIDs to the physical function for each virtual one."""
+    """Tells whether a port is a representor.
+
+    Under switchdev, mlx5 adds a port without GIDs to the physical function for each virtual one.
+    """
     if rail.port.gids or rail.port.link_layer != "Ethernet" or rail.nic.driver != "mlx5_core":
         return False
     same_function = [other for other in card if other.nic.bdf == rail.nic.bdf]
@@ -129,13 +132,19 @@ def _is_representor(rail: NicPort, card: Sequence[NicPort]) -> bool:
 
 
 def usable(rails: Sequence[NicPort]) -> list[NicPort]:
-    """The ports to choose from. If none is ACTIVE and ours, the next best, so that a check can say what is wrong."""
+    """Returns the ports to choose from.
+
+    If none is ACTIVE and ours, the next best, so that a check can say what is wrong.
+    """
     ours = [rail for rail in rails if not rail.nic.withheld_by] or list(rails)
     return [rail for rail in ours if rail.port.active] or ours
 
 
 def remoteness(gpu: PciPath | None, rail: NicPort) -> tuple[float, int] | None:
-    """NCCL's order: the highest bandwidth first, then the shortest distance. A port that is down has no true rate."""
+    """Returns a port's sort key for a GPU.
+
+    NCCL's order: the highest bandwidth first, then the shortest distance. A port that is down has no true rate.
+    """
     way = route(gpu, rail.nic.path)
     if way is None:
         return None
@@ -144,7 +153,7 @@ def remoteness(gpu: PciPath | None, rail: NicPort) -> tuple[float, int] | None:
 
 
 def nearest(gpu: PciPath | None, rails: Sequence[NicPort]) -> list[NicPort]:
-    """The first port of each NIC that ties for nearest; none if the GPU or all NICs are in no PCI tree."""
+    """Returns the first port of each NIC that ties for nearest; none if the GPU or all NICs are in no PCI tree."""
     ranked = [(rank, rail) for rail in rails if (rank := remoteness(gpu, rail))]
     best = min((rank for rank, _ in ranked), default=None)
     tied: dict[str, NicPort] = {}
@@ -160,7 +169,7 @@ class Pairing(NamedTuple):
 
 
 def pair(gpus: Sequence[PciPath | None], rails: Sequence[NicPort]) -> list[Pairing]:
-    """Each GPU's NIC. GPUs that tie on the same NICs take them in turn, so that a run on all GPUs tries them all."""
+    """Returns each GPU's NIC. GPUs that tie on the same NICs take them in turn, so a run on all GPUs tries them all."""
     turns: dict[tuple[str, ...], int] = {}
     pairings = []
     for gpu in gpus:

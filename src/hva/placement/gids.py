@@ -25,7 +25,7 @@ def default_gid(port: Port) -> Gid | None:
 
 
 def _has_floating_lid(gid: Gid) -> bool:
-    """An empty slot still shows the subnet's prefix, and no GUID after it."""
+    """Tells whether a GID has a floating LID. An empty slot still shows the subnet's prefix, and no GUID after it."""
     groups = [int(group, 16) for group in gid.value.split(":")]
     return bool(groups[2]) and any(groups[4:])
 
@@ -36,7 +36,10 @@ def pinned_gid_index(environ: Mapping[str, str]) -> int | None:
 
 
 def nccl_gid_index(port: Port, environ: Mapping[str, str]) -> int:
-    """The slot that NCCL 2.21 and later take on a RoCE port. It may be empty: with nothing better, they stay on 0."""
+    """Returns the slot that NCCL 2.21 and later take on a RoCE port.
+
+    It may be empty: with nothing better, they stay on 0.
+    """
     if (pinned := pinned_gid_index(environ)) is not None:
         return pinned
     ipv4 = environ.get("NCCL_IB_ADDR_FAMILY") != "AF_INET6"
@@ -55,7 +58,10 @@ def nccl_gid_index(port: Port, environ: Mapping[str, str]) -> int:
 
 
 def _in_range(gid: Gid, network: str) -> bool:
-    """NCCL ignores a range that it can't read, that has no length, or that is of the other family."""
+    """Tells whether a GID is in NCCL's address range.
+
+    NCCL ignores a range that it can't read, that has no length, or that is of the other family.
+    """
     try:
         address, subnet = ip_address(gid.address), ip_network(network, strict=False)
     except ValueError:

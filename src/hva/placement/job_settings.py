@@ -108,7 +108,7 @@ class Interface(NamedTuple):
 
 
 def named_interfaces(environ: Mapping[str, str], setting: str) -> str | None:
-    """NCCL and Gloo both ignore a value of one character."""
+    """Returns the variable's value. NCCL and Gloo both ignore a value of one character."""
     value = environ.get(setting, "")
     return value if len(value) > 1 else None
 
@@ -151,7 +151,10 @@ def default_choice(interfaces: Sequence[Interface]) -> list[Interface]:
 
 
 def _position(root: Root, name: str) -> tuple[int, bool]:
-    """Loopback is always first. Of the others whose numbers are unknown, a virtual one is taken to be later."""
+    """Returns an interface's sort key.
+
+    Loopback is always first. Of the others whose numbers are unknown, a virtual one is taken to be later.
+    """
     number = 1 if name == "lo" else root.number(f"{INTERFACES}/{name}/ifindex") or 2
     return number, bool(_HOST_LOCAL.fullmatch(name))
 

@@ -13,7 +13,10 @@ PORT_CAUSES = ("port-down", "nic-missing")
 
 
 def port_findings(facts: HostFacts, config: Config, fabric: Fabric) -> list[Finding]:
-    """A rail that is down fails the gate. Any other port may be unused on purpose, and only warns."""
+    """Returns a finding for each port that is down or absent.
+
+    A rail that is down fails the gate. Any other port may be unused on purpose, and only warns.
+    """
     down = [rail for rail in fabric.ports if rail.port.state and not rail.port.active and not rail.nic.withheld_by]
     absent = absent_nics(facts, selection(facts.topology, config))
     return [*absent, *(_down(facts.name, rail, fabric) for rail in down)]
@@ -42,7 +45,10 @@ def _down(host: str, rail: NicPort, fabric: Fabric) -> Finding:
 
 
 def absent_nics(facts: HostFacts, chosen: Selection) -> list[Finding]:
-    """Each entry of `--nics` must name a port. NCCL_IB_HCA often serves many kinds of host, so one entry will do."""
+    """Returns the findings for NICs that are named and absent.
+
+    Each entry of `--nics` must name a port. NCCL_IB_HCA often serves many kinds of host, so one entry will do.
+    """
     topology, rails = facts.topology, all_rails(facts.topology)
     unmatched = chosen.unmatched(rails)
 

@@ -50,12 +50,15 @@ class Fabric:
     gpus: Sequence[PciGpu]
 
     def needs(self, rail: NicPort) -> bool:
-        """Whether a fault of this port fails the gate."""
+        """Tells whether a fault of this port fails the gate."""
         return str(rail) in self.needed
 
     @property
     def for_ranks(self) -> list[NicPort]:
-        """The ports that ranks choose from. If none is ACTIVE, the others, so that a check can say what is wrong."""
+        """Returns the ports that ranks choose from.
+
+        If none is ACTIVE, the others, so that a check can say what is wrong.
+        """
         ports = self.rails or self.standby
         return [rail for rail in ports if rail.port.active] or list(ports)
 
@@ -98,12 +101,12 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def most_reach(counts: Sequence[int]) -> int:
-    """The highest count that more than half of them reach."""
+    """Returns the highest count that more than half of them reach."""
     return sorted(counts)[(len(counts) - 1) // 2]
 
 
 def rated_gbps(rail: NicPort) -> float | None:
-    """What the port is built for: the most that its model and its PCIe link allow."""
+    """Returns what the port is built for: the most that its model and its PCIe link allow."""
     rated, path = nics.rated_gbps(rail.model), rail.nic.path
     return min(rated, 8.5 * path.bandwidth) if rated and path and path.link_known else rated
 
@@ -113,7 +116,7 @@ def card_at(nic: RdmaNic) -> str:
 
 
 def _main_gpus(gpus: Sequence[PciGpu]) -> list[PciGpu]:
-    """A card of another model may be there to drive a screen."""
+    """Returns the GPUs of the main model. A card of another model may be there to drive a screen."""
     return max(grouped({gpu.bdf: gpu for gpu in gpus}.values(), lambda gpu: gpu.device_id), key=len, default=[])
 
 
@@ -130,7 +133,7 @@ def _is_cabled(rail: NicPort) -> bool:
 
 
 def _is_front_end(rail: NicPort) -> bool:
-    """Azure's names for the function behind a VM's ordinary network."""
+    """Tells whether a port is the function behind an Azure VM's ordinary network, by Azure's names."""
     return rail.nic.name.startswith(("mlx5_an", "mlx4_an", "mana_"))
 
 
@@ -139,7 +142,7 @@ def _would_be_tried(rail: NicPort) -> bool:
 
 
 def _spare_ports(ports: Sequence[NicPort]) -> set[str]:
-    """A card needs as many cables as most of its like have, and at least one."""
+    """Returns the names of the spare ports. A card needs as many cables as most of its like have, and at least one."""
     cards = grouped((rail for rail in ports if not rail.nic.physical_function), lambda rail: card_at(rail.nic))
     spare = set()
     for alike in grouped((card for card in cards if card[1:]), lambda card: (card[0].model, len(card))):
@@ -177,7 +180,7 @@ def _fabric_kind(ports: Sequence[NicPort], gpus: Sequence[PciGpu], *, declared: 
 
 
 class _Claim(NamedTuple):
-    """What speaks for one kind of port being the fabric, the weightiest first."""
+    """The evidence that one kind of port is the fabric, the weightiest first."""
 
     on_the_bus: bool
     beside_most_gpus: bool
@@ -190,7 +193,10 @@ class _Claim(NamedTuple):
     total_gbps: float
 
     def outclasses(self, other: "_Claim") -> bool:
-        """NCCL goes by bandwidth before distance, so a front end may be the nearer or have more cards, if not both."""
+        """Tells whether this kind clearly beats another.
+
+        NCCL goes by bandwidth before distance, so a front end may be the nearer or have more cards, if not both.
+        """
         placed = other.beside_most_gpus and other.card_for_every_two_gpus
         return self.on_the_bus and self.gbps > other.gbps and self.total_gbps > other.total_gbps and not placed
 
@@ -210,7 +216,10 @@ def _is_beside_most(kind: Sequence[NicPort], gpus: Sequence[PciGpu]) -> bool:
 
 
 def _could_be_a_fabric(kind: Sequence[NicPort], gpus: Sequence[PciGpu]) -> bool:
-    """Every server has Ethernet ports, and many of their drivers offer RDMA whether it is wanted or not."""
+    """Tells whether these ports could be a fabric.
+
+    Every server has Ethernet ports, and many of their drivers offer RDMA whether it is wanted or not.
+    """
     first = kind[0]
     if first.port.link_layer != "Ethernet" or not first.nic.bdf:
         return True
@@ -243,7 +252,7 @@ def _localities(kind: Sequence[NicPort], gpus: Sequence[PciGpu]) -> list[tuple[l
 
 
 def _usual_rate(kind: Sequence[NicPort], gpus: Sequence[PciGpu]) -> float:
-    """The highest rate of the GPUs' nearest ports; but where each GPU has one of a rate, a few faster are odd."""
+    """Returns the top rate of the GPUs' nearest ports; but where each GPU has one of a rate, a few faster are odd."""
     near = {str(rail): rail for _, ports in _localities(kind, gpus) for rail in ports}
     rates = sorted((rail.port.gbps or 0 for rail in near.values() if _is_cabled(rail)), reverse=True)
     for faster, rate in enumerate(rates):

@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 
 def place(facts: HostFacts, settings: Settings, local_rank: int) -> Placement:
-    """Raises UsageError if the flags name a GPU, NIC, port or GID that the host doesn't have."""
+    """Chooses a rank's devices.
+
+    Raises UsageError if the flags name a GPU, NIC, port or GID that the host doesn't have.
+    """
     devices = devices_of(facts)
     hca = _for_rank(settings.hcas, local_rank)
     named = None if hca is None else _named_rail(facts, settings, hca)
@@ -45,7 +48,7 @@ def place(facts: HostFacts, settings: Settings, local_rank: int) -> Placement:
 
 
 def place_on_each_port(facts: HostFacts, settings: Settings) -> list[Placement]:
-    """A rank for each usable rail, with a GPU of its own where there is one. Raises UsageError."""
+    """Places a rank on each usable rail, with a GPU of its own where there is one. Raises UsageError."""
     devices = [device for device in devices_of(facts) if device.listed]
     rails = fabric_of(facts, settings.config).for_ranks
     pairings = pair([device.path for device in devices], rails)
@@ -60,7 +63,7 @@ def place_on_each_port(facts: HostFacts, settings: Settings) -> list[Placement]:
 
 
 def other_gpus(facts: HostFacts, settings: Settings, own: Placement) -> list[Placement]:
-    """The rest of the GPUs in scope, each with its nearest NIC, if a lone rank wasn't told which GPU to check."""
+    """Returns the other GPUs in scope, each with its nearest NIC, if a lone rank wasn't told which GPU to check."""
     if settings.ranks > 1 or settings.devices:
         return []
     others = [ordinal for ordinal in range(len(facts.runtime.devices)) if ordinal != own.gpu]
@@ -68,7 +71,7 @@ def other_gpus(facts: HostFacts, settings: Settings, own: Placement) -> list[Pla
 
 
 def placement_findings(facts: HostFacts, settings: Settings, placements: Sequence[Placement]) -> list[Finding]:
-    """What is amiss with the host's devices. `placements` are those of its ranks, by local rank."""
+    """Returns what is amiss with the host's devices. `placements` are those of its ranks, by local rank."""
     count = len(facts.runtime.devices)
     doubled = [rank for rank, slot in enumerate(placements) if slot.gpu_source == "default" and 0 < count <= rank]
     findings = port_findings(facts, settings.config, fabric_of(facts, settings.config))

@@ -34,7 +34,7 @@ class Device(Struct, frozen=True, kw_only=True):
 
 
 def devices_of(facts: HostFacts) -> list[Device]:
-    """The host's GPUs of the vendor under test, in the order that they have when nothing is withheld."""
+    """Returns the host's GPUs of the vendor under test, in the order that they have when nothing is withheld."""
     runtime = facts.runtime
     if runtime.cpu or runtime.no_gpu:  # A stand-in is no GPU of the host's.
         return []
@@ -71,7 +71,7 @@ def _off_the_bus(listed: RuntimeGpu, facts: HostFacts) -> PciGpu | None:
 
 
 def expected_runtime(topology: Topology) -> GpuRuntime:
-    """What a healthy runtime would list, for when none can be asked."""
+    """Returns what a healthy runtime would list, for when none can be asked."""
     api = likely_api(topology)
     devices, expected = _expect(topology, main_vendor(topology), api)
     listed = (
@@ -83,7 +83,7 @@ def expected_runtime(topology: Topology) -> GpuRuntime:
 
 
 def _driven(gpu: PciGpu, topology: Topology) -> bool:
-    """Whether a compute driver has the GPU. Where AMD's lists its nodes, one without a node failed to start."""
+    """Tells whether a compute driver has the GPU. Where AMD's lists its nodes, one without a node failed to start."""
     nodeless = gpu.vendor == "amd" and not gpu.partitions and any(other.partitions for other in topology.gpus)
     return gpu.driver in _COMPUTE_DRIVERS and not nodeless
 
@@ -96,7 +96,7 @@ def _vendor_under_test(facts: HostFacts) -> str:
 
 
 def _expect(topology: Topology, vendor: str, api: str) -> tuple[list[Device], list[int]]:
-    """The vendor's devices, and the positions of those that its runtime should list, in the runtime's order."""
+    """Returns the vendor's devices, and the positions of those that its runtime should list, in the runtime's order."""
     parts = [
         (gpu, partition)
         for gpu in topology.gpus
@@ -119,7 +119,10 @@ def _expect(topology: Topology, vendor: str, api: str) -> tuple[list[Device], li
 
 
 def _match(listed: RuntimeGpu, devices: list[Device], expected: list[int]) -> int | None:
-    """Partitions share a UUID, and in some releases an address; then the one that was expected is meant."""
+    """Finds a listed GPU among the expected ones.
+
+    Partitions share a UUID, and in some releases an address; then the one that was expected is meant.
+    """
     free = [position for position in (*expected, *range(len(devices))) if not devices[position].listed]
     gpus = {position: gpu for position in free if (gpu := devices[position].gpu)}
     address = (listed.bdf or "").lower()
@@ -132,7 +135,7 @@ def _match(listed: RuntimeGpu, devices: list[Device], expected: list[int]) -> in
 
 
 def _same_uuid(kernel: str, runtime: str | None) -> bool:
-    """HIP's sixteen bytes are the ASCII of the kernel's sixteen hex digits."""
+    """Compares two UUIDs. HIP's sixteen bytes are the ASCII of the kernel's sixteen hex digits."""
     ours, theirs = (uuid.lower().removeprefix("gpu-").replace("-", "") for uuid in (kernel, runtime or ""))
     return theirs in (ours, ours.encode().hex())
 

@@ -1,4 +1,4 @@
-"""What `hva compare` and `hva ab` show."""
+"""The output of `hva compare` and `hva ab`."""
 
 import math
 import re
@@ -71,7 +71,7 @@ def _paired(row: ab.Row) -> tuple[str, ...]:
 
 
 def _libraries(a: set[str], b: set[str]) -> list[Block]:
-    """Every library that only one arm loaded, and of the rest those that belong to a driver."""
+    """Lists every library that only one arm loaded, and of the rest those that belong to a driver."""
     rows = [
         (arm, path)
         for arm, paths in (("A", a - b), ("B", b - a), ("both", set(filter(_DRIVER_LIBRARY.search, a & b))))
@@ -82,7 +82,7 @@ def _libraries(a: set[str], b: set[str]) -> list[Block]:
 
 
 def caveats(reports: Iterable[tuple[str, Report]]) -> list[str]:
-    """What a reader must know of these reports, each given with its name, before trusting their figures."""
+    """Returns what a reader must know of these reports, each given with its name, before trusting their figures."""
     lines = []
     for name, report in reports:
         lines += [f"note: {notice}" for notice in notices(report)]

@@ -29,7 +29,10 @@ _FEW_ROWS = 16
 
 
 class Console:
-    """In a pipe or a file each check has its row, which programs read. A terminal folds those that say little."""
+    """The console of a run.
+
+    In a pipe or a file each check has a row, which programs read; a terminal folds dull rows.
+    """
 
     def __init__(
         self, terminal: Terminal, *, quiet: bool = False, hide_na: bool = False, show_all: bool = False
@@ -54,7 +57,7 @@ class Console:
         self._terminal.idle()
 
     def begin(self, report: Report, categories: Sequence[str]) -> None:
-        """`categories` has that of each check that is to run."""
+        """Prints the heading. `categories` has the category of each check that is to run."""
         if self._brief and (size := self._terminal.size):
             room, headers = 2 * size.lines - _OTHER_LINES, len(list(groupby(categories)))
             rows = len(categories) * max(1, _WIDE / size.columns) + headers
@@ -99,7 +102,7 @@ class Console:
         return len(alike) > 1
 
     def _show_row(self, entry: Entry) -> None:
-        """Its cause comes at the end, when all the parts that have it are known."""
+        """Prints a check's row. Its cause is printed at the end, when all the parts that have it are known."""
         if entry.category != self._category and not self._depth:
             self._category = entry.category
             self._say((f"--- {entry.category} ---", "bold"))
@@ -118,7 +121,10 @@ class Console:
         self._field("repeat", entry.repeat)
 
     def _is_told_below(self, failure: Result) -> bool:
-        """Whether its reason is a finding's summary. The report keeps only the first for each part and cause."""
+        """Tells whether a finding will repeat this reason.
+
+        The report keeps the first summary of each part and cause.
+        """
         kept = [self._summaries.setdefault((each.part, each.cause), each.summary) for each in failure.findings]
         return any(summary in failure.reason for summary in kept)
 
@@ -173,13 +179,13 @@ def headline(report: Report) -> str:
 
 
 def notices(report: Report) -> list[str]:
-    """What a reader must know before trusting a PASS."""
+    """Returns what a reader must know before trusting a PASS."""
     due = {CPU_NOTICE: report.cpu_stand_in, SIMULATOR_NOTICE: report.simulated, SAVED_NOTICE: report.sysroot}
     return [text for text in due if due[text]]
 
 
 def routes_line(report: Report) -> str:
-    """Such as `regmr works for device, finegrain; dmabuf_v1 fails for device`."""
+    """Returns a line such as `regmr works for device, finegrain; dmabuf_v1 fails for device`."""
     groups: dict[str, list[str]] = {}
     for memory, routes in report.gpudirect.items():
         for route, state in routes.items():
@@ -197,7 +203,7 @@ def _topology_line(node: Node, stand_in: bool) -> str:
 
 
 def detail(entry: Entry, ranks: int) -> str:
-    """What follows a check's id on its line."""
+    """Returns what follows a check's id on its line."""
     rate = entry.runs and f"failed {round((entry.failure_rate or 0) * entry.runs)} of {entry.runs} runs"
     if entry.status == "pass":
         gpus = len(entry.results) > ranks and f"on {len(entry.results)} GPUs"
@@ -210,7 +216,7 @@ def detail(entry: Entry, ranks: int) -> str:
 
 
 def _culprits(entry: Entry) -> list[Result]:
-    """The failed results, without those of ranks that only lost their partner."""
+    """Returns the failed results, without those of ranks that only lost their partner."""
     failures = [result for result in entry.results if result.outcome == "fail"]
     return [result for result in failures if result.failed_by != "partner"] or failures
 

@@ -82,5 +82,5 @@ def _field(name: str, items: Sequence[str]) -> list[str]:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """The cells are our own Markdown, so they are not escaped."""
+    """Formats a table. The cells are hva's own Markdown, so they are not escaped."""
     return [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]

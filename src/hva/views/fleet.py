@@ -1,4 +1,4 @@
-"""What a fleet sweep ends with."""
+"""The closing lines of a fleet sweep."""
 
 from collections.abc import Iterator
 

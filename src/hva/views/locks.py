@@ -1,4 +1,4 @@
-"""`hva lock status`."""
+"""The output of `hva lock status`."""
 
 from collections.abc import Sequence
 

@@ -15,7 +15,7 @@ _CSV_HEADINGS = ("category", "test", "metric", "size", "size_bytes", "median", "
 
 
 def performance_lines(report: Report) -> Iterator[str]:
-    """By category, check and metric, and then what a reader must know of the figures."""
+    """Yields the figures by category, check and metric, and then what a reader must know of them."""
     measured = _measured(report)
     rows = iter(columns([_HEADINGS, *(_row(metric) for _, metrics in measured for metric in metrics)]))
     headings, category = next(rows), None

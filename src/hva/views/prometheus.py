@@ -24,7 +24,10 @@ def as_prometheus(report: Report) -> str:
 
 
 def without_a_pass(earlier: bytes) -> bytes:
-    """An earlier file, as it is to read while a new run lasts. Alerts on a failure, or on its age, keep their state."""
+    """Rewrites an earlier file for the time that a new run lasts.
+
+    Alerts on a failure, or on its age, keep their state.
+    """
     return earlier.replace(b"\nhva_gate_passed 1.0\n", b"\n")
 
 

@@ -14,7 +14,7 @@ Span = str | tuple[str, str]
 
 
 def _size_of(stream: TextIO) -> os.terminal_size:
-    """A terminal that was never given a size says 0."""
+    """Returns the terminal's size. A terminal that was never given a size says 0."""
     columns, lines = os.get_terminal_size(stream.fileno())
     return os.terminal_size((columns or 80, lines or 24))
 

@@ -8,29 +8,31 @@ _FORMULA_START = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[=+@-])""")
 
 
 def one_line(text: str) -> str:
-    """The text on one line, with control characters spelled out, so that it can't pose as a line of ours."""
+    """Returns the text on one line, with control characters spelled out, so that it can't pose as a line of ours."""
     joined = " | ".join(line for line in text.replace("\t", " ").splitlines() if line.strip())
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", joined)
 
 
 def first_few(things: Sequence[object]) -> str:
-    """Such as `a, b, c and 4 more`."""
+    """Returns a list such as `a, b, c and 4 more`."""
     return ", ".join(map(str, things[:3])) + (f" and {len(things) - 3} more" if things[3:] else "")
 
 
 def four_digits(value: float) -> str:
-    """With no exponent, for a figure that a device could reach."""
+    """Formats a figure to four digits, with no exponent if a device could reach it."""
     return f"{value:.0f}" if 1e3 <= value < 1e12 else f"{value:.4g}"
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The rows as lines of aligned cells. They are never wrapped, so that grep and awk can read them."""
+    """Returns the rows as lines of aligned cells. They are never wrapped, so that grep and awk can read them."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def spreadsheet_text(cell: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
+    """Makes text safe for a cell.
+
+    A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
 
     Some split at semicolons whatever the quotes say, which would start a new cell.
     """

@@ -52,7 +52,7 @@ def _gpu_table(rows: dict[PciGpu, list[Device]]) -> list[str]:
 
 
 def _ordinals(devices: Sequence[Device]) -> str:
-    """The numbers that `--device` takes."""
+    """Returns the numbers that `--device` takes."""
     ordinals = sorted(device.ordinal for device in devices if device.listed)
     if len(ordinals) > 2 and ordinals[-1] - ordinals[0] == len(ordinals) - 1:
         return f"{ordinals[0]}-{ordinals[-1]}"

@@ -16,7 +16,7 @@ _SMALL = 4 * KiB
 
 @experiment("copy")
 def there_and_back(gpu: Gpu) -> Observation:
-    """By the calls with which every check fills and reads its buffers."""
+    """Copies to the GPU and back, by the calls with which every check fills and reads its buffers."""
     for tag, size in enumerate(gpu.sizes(_SMALL, MiB)):
         gpu.alloc(size, Pattern(tag)).expect(Pattern(tag))
     return Observation("works")

@@ -1,4 +1,4 @@
-"""One NIC by itself: its port, host memory, and then GPU memory."""
+"""Experiments on a NIC by itself: its port, host memory, and then GPU memory."""
 
 from hva.drivers.errors import DriverError
 from hva.drivers.verbs.constants import PortState, name_of

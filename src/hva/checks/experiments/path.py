@@ -38,7 +38,7 @@ class Delivery(NamedTuple):
 
 
 def _deliver(domain: Domain, peer: Peer, size: int) -> Delivery:
-    """One write over a new connection. Both ranks learn how it went."""
+    """Makes one write over a new connection. Both ranks learn how it went."""
     with domain.trial.scope():
         # A completion queue of its own, so that no failed request haunts the next write.
         own = Domain(domain.port)
@@ -63,7 +63,10 @@ def _deliver(domain: Domain, peer: Peer, size: int) -> Delivery:
 
 @experiment("transfer")
 def small_then_large(nic: Nic, peer: Peer) -> Observation:
-    """A size counts as lost only if it is lost twice, and its half still arrives between the two."""
+    """Writes ever larger sizes.
+
+    A size counts as lost only if it is lost twice, and its half still arrives between the two.
+    """
     mtu = mtu_bytes(min(nic.port.address.mtu, peer.exchange(nic.port.address.mtu)))
     for size in _SIZES:
         first = _deliver(nic, peer, size)
@@ -130,7 +133,10 @@ def the_default_traffic_class(nic: Nic, peer: Peer) -> Observation:
 
 @experiment("retransmission")
 def counters_follow_our_traffic(nic: Nic, peer: Peer) -> Observation:
-    """Other jobs share a port's counters. Ours is the traffic at fault only if they stand still without it."""
+    """Reads the counters around spells of writing.
+
+    Other jobs share a port's counters. Ours is the traffic at fault only if they stand still without it.
+    """
     trial = nic.trial
     trial.settings = replace(trial.settings, config=replace(trial.settings.config, qp_retries=_NCCLS_RETRIES))
     qp = nic.connect(peer)

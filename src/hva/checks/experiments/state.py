@@ -1,4 +1,4 @@
-"""What the host checks find, whether or not the run has selected them."""
+"""Runs the host checks as an experiment, whether or not the run has selected them."""
 
 from contextlib import suppress
 

@@ -11,12 +11,12 @@ T = TypeVar("T")
 
 
 def sibling_groups(items: Iterable[T], kind: Callable[[T], Hashable]) -> list[list[T]]:
-    """The groups of two or more that are of one kind."""
+    """Returns the groups of two or more that are of one kind."""
     return [group for group in grouped(items, kind) if len(group) > 1]
 
 
 def linked_groups(links: Mapping[PciGpu, int]) -> list[list[PciGpu]]:
-    """The groups of sibling GPUs of which any has a link."""
+    """Returns the groups of sibling GPUs of which any has a link."""
     return [group for group in sibling_groups(links, lambda gpu: gpu.device_id) if any(map(links.get, group))]
 
 

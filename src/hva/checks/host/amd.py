@@ -1,4 +1,4 @@
-"""What AMD's driver knows of its GPUs' health."""
+"""Checks the GPUs' health as AMD's driver reports it."""
 
 from hva.checks.host._siblings import compare_links, linked_groups
 from hva.kit.host import Damage, Machine, causes, host_check
@@ -49,7 +49,10 @@ def old_driver(machine: Machine) -> Damage:
 
 
 def _misreports_pages(machine: Machine, gpu: PciGpu) -> bool:
-    """Such a driver looks a page up by its number among addresses, and so never finds it."""
+    """Tells whether the driver misreports retired pages.
+
+    Such a driver looks a page up by its number among addresses, and so never finds it.
+    """
     return () < kernel_version(gpu.driver_version or machine.facts.topology.kernel) < (6, 10)
 
 
@@ -76,7 +79,7 @@ def amd_memory_needs_no_repair(machine: Machine) -> None:
 
 
 def _xgmi_links(machine: Machine) -> dict[PciGpu, int]:
-    """Every partition lists the same links, to all the other partitions."""
+    """Counts each GPU's xGMI links. Every partition lists the same links, to all the other partitions."""
     nodes = {gpu: gpu.partitions[0].kfd_node for gpu in machine.gpus("amd") if gpu.partitions}
     counts = {gpu: kfd.xgmi_links(machine.root, node) for gpu, node in nodes.items()}
     return {gpu: count for gpu, count in counts.items() if count is not None}

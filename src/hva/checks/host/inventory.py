@@ -1,4 +1,4 @@
-"""Whether the host has all its GPUs, and all that --expect says. One that is withheld from us counts as there."""
+"""Checks that the host has all its GPUs, and all that --expect says. A GPU that is withheld from hva counts."""
 
 from typing import NamedTuple
 
@@ -154,7 +154,7 @@ def _why_unlisted(machine: Machine, gpu: PciGpu) -> str:
 
 
 def _look_for_the_eighth(machine: Machine, model: PciGpu) -> None:
-    """One that was dead at boot leaves no trace on the bus, except for the NIC that was its neighbour."""
+    """Looks for a missing eighth GPU. If it was dead at boot, its only trace is the NIC that was its neighbour."""
     siblings = [gpu for gpu in machine.facts.topology.gpus if gpu.device_id == model.device_id]
     if len(siblings) != 7 or "gpus" in machine.config.expect:
         return
@@ -166,7 +166,7 @@ def _look_for_the_eighth(machine: Machine, model: PciGpu) -> None:
 
 @need("--expect")
 def EXPECTATIONS(trial: Trial) -> Unmet | None:
-    """Of the kind that --strict lets pass: an operator needn't have any."""
+    """Requires --expect. The need is of the kind that --strict lets pass, since an operator needn't give any."""
     return None if trial.settings.config.expect else Unmet("withheld", "nothing is expected: see --expect")
 
 

@@ -1,4 +1,4 @@
-"""What the kernel has logged since boot about the devices, the CPUs and the memory."""
+"""Checks what the kernel has logged since boot about the devices, the CPUs and the memory."""
 
 from hva.drivers.nvml import RESET_REQUIRED, Nvml, NvmlGpu
 from hva.kit.faults import Fault

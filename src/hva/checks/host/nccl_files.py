@@ -83,7 +83,10 @@ def _load(machine: Machine, setting: str, top: str, versions: list[int]) -> "tup
 
 
 def _judge_topology(machine: Machine) -> None:
-    """NCCL drops the entries of devices that the host lacks, and asks sysfs about those that the file lacks."""
+    """Judges NCCL's topology file.
+
+    NCCL drops the entries of devices that the host lacks, and asks sysfs about those that the file lacks.
+    """
     versions = [_TOPOLOGY_VERSIONS[library] for library in libraries_for(machine.gpus())]
     if not (loaded := _load(machine, _TOPOLOGY, "system", versions)):
         return
@@ -104,7 +107,10 @@ def _judge_topology(machine: Machine) -> None:
 
 
 def _judge_graph(machine: Machine) -> None:
-    """A channel must pass through each GPU that the job has on this host, and through no other."""
+    """Judges NCCL's graph file.
+
+    A channel must pass through each GPU that the job has on this host, and through no other.
+    """
     if _GRAPH not in machine.environ or not (loaded := _load(machine, _GRAPH, "graphs", [1])):
         return
     from hva.machine.nccl_xml import graph_of

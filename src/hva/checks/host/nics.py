@@ -1,4 +1,4 @@
-"""Whether the host has all its fabric's NICs, and the job's settings take them."""
+"""Checks that the host has all its fabric's NICs, and that the job's settings take them."""
 
 import re
 
@@ -36,7 +36,7 @@ def _without_rdma(machine: Machine, rails: list[NicPort]) -> dict[str, Entry]:
 
 @causes("nic-missing", gates=False)
 def nic_without_driver(machine: Machine) -> Damage:
-    """A further card of the same model appears, which no driver has taken."""
+    """Adds a card of the same model, which no driver has taken."""
     nic, address = next(rail.nic for rail in _pci_rails(machine)), "ffff:ff:00.0"
     ids = {"class": "0x020000", "vendor": f"{nic.vendor_id:#x}", "device": f"{nic.device_id:#x}"}
     return Damage({f"{pci.DEVICES}/{address}/{name}": value for name, value in ids.items()})
@@ -85,7 +85,10 @@ def no_nic_is_missing(machine: Machine) -> None:
 
 
 def _may_have_roce_off(machine: Machine, card: NetworkCard) -> bool:
-    """Of a few like cards that are beside no GPU, one may be meant for TCP alone."""
+    """Tells whether RoCE may be off on purpose.
+
+    Of a few like cards that are beside no GPU, one may be meant for TCP alone.
+    """
     gpus, rails = machine.fabric.gpus, machine.fabric.rails
     beside = any(share_a_switch(gpu.path, card.path) for gpu in gpus)
     few = 0 < len(rails) < min(len(gpus), 4) - len(machine.fabric.idle_cards)
@@ -109,7 +112,7 @@ def _report_idle(machine: Machine, card: NetworkCard, *, sure: bool) -> None:
 
 
 def _cards_of_the_fabric(machine: Machine) -> dict[str, PciPath]:
-    """Where each card of a rail's kind is. One that is ignored or withheld, or has no driver, is there too."""
+    """Returns where each card of a rail's kind is, including those that are ignored, withheld or without a driver."""
     topology = machine.facts.topology
     if any(rail.nic.physical_function for rail in machine.fabric.rails):
         return {}  # The host may have any number of them, and show only the job's.
@@ -148,7 +151,10 @@ def _worst_served(gpus: list[PciGpu], cards: list[PciPath]) -> list[PciGpu]:
 
 
 def _count_against_the_gpus(machine: Machine, cards: list[PciPath]) -> None:
-    """Where nearness says nothing, only the count shows a loss: no node is built with 7 NICs for 8 GPUs."""
+    """Compares the number of NICs with that of GPUs.
+
+    Where nearness says nothing, only the count shows a loss: no node is built with 7 NICs for 8 GPUs.
+    """
     gpus = machine.fabric.gpus
     beside = [card for card in cards if any(share_a_switch(gpu.path, card) for gpu in gpus)]
     cards = beside if 2 * len(beside) > len(cards) else cards
@@ -173,13 +179,13 @@ def _count_against_the_gpus(machine: Machine, cards: list[PciPath]) -> None:
 
 
 def _unmatched_entries(machine: Machine) -> list[str]:
-    """The entries of NCCL_IB_HCA that name no port of the host."""
+    """Returns the entries of NCCL_IB_HCA that name no port of the host."""
     topology = machine.facts.topology
     return selection(topology, Config()).unmatched(all_rails(topology))
 
 
 def _as_built(machine: Machine) -> Fabric:
-    """The fabric without the job's choice of NICs."""
+    """Returns the fabric without the job's choice of NICs."""
     topology = machine.facts.topology
     environ = {name: value for name, value in topology.environ.items() if name != _HCA}
     facts = replace(machine.facts, topology=replace(topology, environ=environ))

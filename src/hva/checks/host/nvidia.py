@@ -1,4 +1,4 @@
-"""What NVIDIA's driver knows of its GPUs' health."""
+"""Checks the GPUs' health as NVIDIA's driver reports it."""
 
 from contextlib import suppress
 from typing import Any
@@ -37,7 +37,7 @@ _SLOWDOWNS = {
 
 @need("an answer from NVML")
 def NVML_RETURNS(machine: Machine) -> None:
-    """NVML hangs on a sick GPU or bridge. As a need it does so once, and not in each check."""
+    """Requires NVML to answer. It hangs on a bad GPU or bridge; as a need it does so once, and not in each check."""
     with suppress(NotCovered):
         machine.ask(NVML)
 

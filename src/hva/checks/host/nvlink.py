@@ -1,4 +1,4 @@
-"""Whether NVIDIA's GPUs have their NVLinks, and whether the NVSwitch fabric between them works."""
+"""Checks that NVIDIA's GPUs have their NVLinks, and that the NVSwitch fabric between them works."""
 
 from msgspec.structs import replace
 
@@ -63,13 +63,16 @@ def _in_mig_mode(gpu: PciGpu, reading: NvmlGpu) -> bool:
 
 
 def _nvlinks(machine: Machine) -> dict[PciGpu, int]:
-    """MIG turns a GPU's links off."""
+    """Counts each GPU's NVLinks. MIG turns a GPU's links off."""
     readings = [(gpu, each) for gpu, each in nvml_readings(machine).items() if not _in_mig_mode(gpu, each)]
     return {gpu: each.active_links for gpu, each in readings if each.active_links is not None and not each.error}
 
 
 def _has_nvswitches(machine: Machine) -> bool:
-    """From Blackwell on they are not on the PCI bus, and before Hopper NVML doesn't tell."""
+    """Tells whether the host has NVSwitches.
+
+    From Blackwell on they are not on the PCI bus, and before Hopper NVML doesn't tell.
+    """
     return any(each.fabric_state for each in nvml_readings(machine).values()) or bool(machine.nvswitches)
 
 

@@ -12,7 +12,7 @@ _SETTING = "NCCL_IB_PKEY"
 
 
 def _with_keys(machine: Machine, *keys: int) -> Damage | None:
-    """Every port is InfiniBand, and its table holds just these."""
+    """Makes every port InfiniBand, with just these keys in its table."""
     files = {
         f"{folder_of(rail)}/pkeys/{index}": f"{key:#06x}"
         for rail in machine.rails()

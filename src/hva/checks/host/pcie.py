@@ -35,7 +35,7 @@ class Card:
 
     @property
     def lanes(self) -> int | None:
-        """Of the narrowest link above it."""
+        """Returns the width of the narrowest link above the card."""
         return min(filter(None, (link.width for link in self.links)), default=None)
 
 
@@ -45,7 +45,10 @@ def cards_of(machine: Machine) -> list[Card]:
 
 
 def _saves_power(card: Card, link: PcieLink) -> bool:
-    """An idle GPU slows its own link, and AMD's also those of the switch that is part of the package."""
+    """Tells whether a link may be slow to save power.
+
+    An idle GPU slows its own link, and AMD's also those of the switch that is part of the package.
+    """
     if not isinstance(card.device, PciGpu):
         return False
     return link.lower.id("vendor") in (_AMD_IDS if card.device.vendor == "amd" else [card.function.id("vendor")])
@@ -64,7 +67,7 @@ def _shortfall(card: Card, link: PcieLink) -> str | None:
 
 
 def _may_be_wired_so(machine: Machine, card: Card) -> bool:
-    """Whether all cards of its model fall short, withheld ones too, and none less than it.
+    """Tells whether all cards of its model fall short, withheld ones too, and none less than it.
 
     Boards split a slot's lanes in two. They leave a quarter or less only in a VM, where a slot's limits are made up.
     """
@@ -122,7 +125,7 @@ def _starvation(machine: Machine, card: Card) -> str | None:
 
 
 def _is_dozing(card: Card) -> bool:
-    """Radeon cards give up lanes too when they are idle."""
+    """Tells whether a card is narrow because it is idle. Radeon cards give up lanes too when they are idle."""
     links = [link for link in card.links if _saves_power(card, link)]
     amd = isinstance(card.device, PciGpu) and card.device.vendor == "amd"
     return amd and any(link.speed == 2.5 and link.width == 1 for link in links)

@@ -1,4 +1,4 @@
-"""What decides whether one device can reach another's memory directly."""
+"""Checks the settings that decide whether one device can reach another's memory directly."""
 
 from hva.checks.host.pcie import Card, cards_of
 from hva.checks.host.ports import needed_rails
@@ -57,7 +57,7 @@ def iommu_passes_gpu_traffic_through(machine: Machine) -> None:
 
 
 def _ports_to_peers(gpu: Card, cards: list[Card]) -> tuple[list[Function], list[Function]]:
-    """The ports that its traffic with other devices climbs through: those of shared switches, and root ports."""
+    """Returns the ports that a card's traffic with others climbs through: those of shared switches, and root ports."""
     ours = gpu.function.bridges
     below_switch: dict[Function, None] = {}
     root_ports: dict[Function, None] = {}
@@ -150,7 +150,10 @@ def _obstacle_to_dmabuf(machine: Machine, vendor: str, rails: list[NicPort]) -> 
 
 
 def _would_use_gpudirect(machine: Machine, gpu: PciGpu, rail: NicPort) -> bool:
-    """By default NCCL uses it below a switch. A VM hides its switches, and a topology file tells NCCL of them."""
+    """Tells whether NCCL would use GPUDirect.
+
+    By default NCCL uses it below a switch. A VM hides its switches, and a topology file tells NCCL of them.
+    """
     level = machine.environ.get("NCCL_NET_GDR_LEVEL", "").upper()
     # EFA's driver finds the GPU's by itself, once memory is first registered.
     if level in ("0", "LOC") or rail.port.link_layer is None or not _advertises_gpudirect(machine, gpu):
@@ -160,7 +163,10 @@ def _would_use_gpudirect(machine: Machine, gpu: PciGpu, rail: NicPort) -> bool:
 
 
 def _advertises_gpudirect(machine: Machine, gpu: PciGpu) -> bool:
-    """Data-centre GPUs drive no screen. All of them have GPUDirect, unless the runtime denies it, as for a vGPU."""
+    """Tells whether a GPU should have GPUDirect.
+
+    Data-centre GPUs drive no screen. All of them have GPUDirect, unless the runtime denies it, as for a vGPU.
+    """
     function = machine.function(gpu)
     denied = any(device.listed and device.listed.gpudirect is False for device in machine.devices if device.gpu is gpu)
     return function is not None and (function.id("class") or _VGA) >> 8 != _VGA >> 8 and not denied

@@ -26,7 +26,7 @@ def needed_rails(machine: Machine) -> list[NicPort]:
 
 @causes("port-down")
 def all_ports_down(machine: Machine) -> Damage | None:
-    """They have their links, and wait for a subnet manager."""
+    """Leaves the ports with their links up, waiting for a subnet manager."""
     rails = needed_rails(machine)
     return Damage({f"{folder_of(rail)}/state": "2: INIT" for rail in rails}) if rails else None
 
@@ -77,7 +77,10 @@ def sibling_ports_have_one_rate(machine: Machine) -> None:
 
 
 def _far_below_its_model(rail: NicPort) -> str | None:
-    """All ports come up alike behind a switch that is set up wrongly, or with a batch of wrong cables."""
+    """Says so if a port runs far below its model's rate.
+
+    All ports come up alike behind a switch that is set up wrongly, or with a batch of wrong cables.
+    """
     rated, gbps = rated_gbps(rail), rail.port.gbps
     if rated and gbps and gbps <= LEAST_SHARE * rated:
         return f"the card is built for {rated:.0f} Gb/sec"

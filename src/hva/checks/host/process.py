@@ -1,4 +1,4 @@
-"""What a job inherits from the shell, scheduler or container that starts it."""
+"""Checks what a job inherits from the shell, scheduler or container that starts it."""
 
 import errno
 
@@ -58,7 +58,7 @@ def shared_memory_has_room(machine: Machine) -> None:
 
 
 def _device_nodes(machine: Machine) -> dict[str, Subject]:
-    """The nodes that the devices in scope are opened through, each with its device."""
+    """Returns the nodes that the devices in scope are opened through, each with its device."""
     found: dict[str, Subject] = {}
     minors = {node.number: node.properties.get("drm_render_minor") for node in kfd.gpu_nodes(machine.root)}
     for gpu in machine.gpus("amd"):
@@ -81,7 +81,7 @@ def forbidden_node(machine: Machine) -> Damage:
 
 @causes("device-node-missing")
 def absent_node(machine: Machine) -> Damage | None:
-    """In a container, a NIC without a node is withheld."""
+    """Removes a device node. In a container, a NIC without a node is withheld."""
     needed = {"/dev/kfd"} if system.in_container(machine.root) else set(_device_nodes(machine))
     candidates = [node for node in _device_nodes(machine) if node in needed and "nvidia" not in node]
     return Damage({candidates[0]: ABSENT}) if candidates else None

@@ -18,12 +18,12 @@ _SEARCH = ("NCCL_IB_ADDR_RANGE", "NCCL_IB_ADDR_FAMILY")
 
 
 def _roce_rails(machine: Machine) -> list[NicPort]:
-    """InfiniBand's GIDs are link-local by design, and NCCL doesn't choose among them."""
+    """Returns the RoCE rails. InfiniBand's GIDs are link-local by design, and NCCL doesn't choose among them."""
     return [rail for rail in machine.rails() if rail.port.link_layer == "Ethernet"]
 
 
 def _with_gids(machine: Machine, *gids: tuple[str, str], pin: str | None = None) -> Damage:
-    """Every RoCE port's table holds just these."""
+    """Gives every RoCE port's table just these GIDs."""
     files: dict[str, str] = {}
     for rail in _roce_rails(machine):
         folder = folder_of(rail)
@@ -89,7 +89,7 @@ def _why_empty(rail: NicPort, index: int, works_on_siblings: bool, machine: Mach
 
 
 def _judge_gid(machine: Machine, rail: NicPort, index: int) -> None:
-    """Any GID works among hosts on one switch, so a poor one only warns."""
+    """Judges a port's GID. Any GID works among hosts on one switch, so a poor one only warns."""
     gid, best = rail.port.gid(index), default_gid(rail.port)
     if gid is None or best is None:
         return

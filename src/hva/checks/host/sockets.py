@@ -79,7 +79,7 @@ def _spans_hosts(machine: Machine) -> bool:
 
 
 def _judge_nccl(machine: Machine, matched: Sequence[Interface], *, named: bool) -> None:
-    """A name that matches nothing is another check's finding."""
+    """Judges NCCL's socket interfaces. A name that matches nothing is another check's finding."""
     who = machine.facts.topology.setting(_NCCL) if named else f"NCCL, with no {_NCCL},"
     usable = [each for each in matched if each.usable]
     if not usable:
@@ -108,7 +108,7 @@ def _judge_nccl(machine: Machine, matched: Sequence[Interface], *, named: bool) 
 
 
 def _sends_by_tcp(machine: Machine, *, named: bool) -> bool:
-    """A lone workstation has no RDMA either, and sends nothing."""
+    """Tells whether jobs would send their data by TCP. A lone workstation has no RDMA either, and sends nothing."""
     return rdma_is_off(machine.environ) if machine.rails() else named or _spans_hosts(machine)
 
 
@@ -123,7 +123,7 @@ def _report_unusable(machine: Machine, setting: str, who: str, matched: Sequence
 
 
 def _judge_gloo(machine: Machine, wanted: str, interfaces: Sequence[Interface]) -> None:
-    """Gloo uses every name of its list, and each must be whole."""
+    """Judges Gloo's interfaces. Gloo uses every name of its list, and each must be whole."""
     who, by_name = machine.facts.topology.setting(_GLOO), {each.name: each for each in interfaces}
     names = [name.partition(":")[0] for name in wanted.split(",") if name]
     if absent := [name for name in names if name not in by_name]:

@@ -26,7 +26,7 @@ _OWN_CONF = "/hva-faults/nccl.conf"
 
 
 def _maskable(machine: Machine) -> list[PciGpu]:
-    """An entry for each device that the first mask picks from."""
+    """Returns an entry for each device that the first mask picks from."""
     gpus = [each.gpu for each in machine.devices if each.gpu and each.withheld_by in (None, *machine.environ)]
     return [gpu for gpu in gpus if gpu.vendor in _FIRST_MASKS]
 
@@ -110,7 +110,7 @@ def _disabled_paths(machine: Machine) -> Iterator[tuple[str, str]]:
 
 
 def _judge_network(machine: Machine) -> None:
-    """NCCL tries only the network that NCCL_NET names, and doesn't start without it."""
+    """Judges NCCL_NET. NCCL tries only the network that NCCL_NET names, and doesn't start without it."""
     topology, wanted = machine.facts.topology, machine.environ.get("NCCL_NET", "socket").lower()
     ports = [rail for rail in all_rails(topology) if rail.port.active and not rail.nic.withheld_by]
     taken = list(filter(selection(topology, Config()).takes, ports))

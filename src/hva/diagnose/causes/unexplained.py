@@ -1,4 +1,4 @@
-"""What is said when no rule holds."""
+"""The causes that hva gives when no rule holds."""
 
 from hva.diagnose.table import Cause
 

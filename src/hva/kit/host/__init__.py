@@ -1,4 +1,4 @@
-"""What the author of a host check uses: `Machine`, and the declarations of such checks and of their faults."""
+"""The kit for host checks: `Machine`, and the declarations of such checks and of their faults."""
 
 from collections.abc import Callable, Iterable
 
@@ -12,7 +12,7 @@ __all__ = ["Damage", "Machine", "causes", "host_check"]
 
 
 def host_check(family: str, *catches: Fault, needs: Iterable[Need] = ()) -> Callable[[Body], Body]:
-    """A quick check in the category `host/FAMILY` that runs once on each host."""
+    """Declares a quick check in the category `host/FAMILY` that runs once on each host."""
     return check(category=f"host/{family}", scope="host", level="quick", catches=catches, needs=needs)
 
 

@@ -43,7 +43,7 @@ class Question(Generic[T]):
     ask: Callable[["Machine"], T]
 
     def saved_answer(self, root: Root) -> T | None:
-        """Raises UsageError for one that is damaged."""
+        """Returns the snapshot's answer, if it has one. Raises UsageError if that is damaged."""
         data = root.raw(answer_path(self.name))
         try:
             return None if data is None else msgspec.json.decode(data, type=self.kind)
@@ -107,7 +107,7 @@ class Machine(Fixture):
 
     @cached_property
     def nvswitches(self) -> list[str]:
-        """The PCI addresses of the host's NVSwitches."""
+        """Returns the PCI addresses of the host's NVSwitches."""
         return nvswitches(self.root)
 
     @property
@@ -115,23 +115,23 @@ class Machine(Fixture):
         return self.facts.topology.environ
 
     def gpus(self, vendor: str | None = None) -> list[PciGpu]:
-        """The real GPUs that aren't withheld, each once however it is partitioned."""
+        """Returns the real GPUs that aren't withheld, each once however it is partitioned."""
         ours = {device.gpu.bdf: device.gpu for device in self.devices if device.gpu and not device.withheld_by}
         return [gpu for gpu in ours.values() if vendor in (None, gpu.vendor)]
 
     def rails(self) -> list[NicPort]:
-        """The ports that a job may take: ACTIVE, and not withheld."""
+        """Returns the ports that a job may take: ACTIVE, and not withheld."""
         return [rail for rail in self.fabric.ports if rail.port.active and not rail.nic.withheld_by]
 
     def needs_rail(self, rail: NicPort) -> bool:
-        """Whether jobs depend on this port. A fault of any other at most warns."""
+        """Tells whether jobs depend on this port. A fault of any other at most warns."""
         return self.fabric.needs(rail)
 
     def function(self, device: PciGpu | RdmaNic) -> pci.Function | None:
         return pci.function_above(self.root, f"{pci.DEVICES}/{device.bdf}") if device.bdf else None
 
     def ask(self, question: Question[T]) -> T:
-        """Raises NotCovered on a saved machine that has no answer."""
+        """Returns the host's answer. Raises NotCovered on a saved machine that has none."""
         if question not in self._answers:
             with falls_back("an error is part of the answer"):
                 answer = question.ask(self) if self.live else question.saved_answer(self.root)
@@ -141,20 +141,23 @@ class Machine(Fixture):
         return cast(T, self._answers[question])
 
     def require(self, value: T | None, otherwise: str) -> T:
-        """The value, if there is one. Having nothing to look at is no pass."""
+        """Returns the value, or raises NotCovered if it is empty. Having nothing to look at is no pass."""
         if value:
             return value
         topology = self.facts.topology
         raise NotCovered(otherwise if topology.gpus or topology.nics else "the host has no GPU and no RDMA device")
 
     def require_seen(self, unseen: Iterable[Subject], what: str) -> None:
-        """Call it last: what was found on the other parts is still reported, and an error still fails the check."""
+        """Raises NotCovered if any part is unseen.
+
+        Call it last: the other parts' findings stand, and an error still fails.
+        """
         if names := list(dict.fromkeys(self.part_of(each).label or self.facts.name for each in unseen)):
             more = f" and {len(names) - 1} more" if names[1:] else ""
             raise NotCovered(f"{what} is unknown for {names[0]}{more}")
 
     def error(self, cause: str, part: Subject, summary: str, evidence: Evidence = "static") -> None:
-        """The part is surely broken, and the check fails. With no part, it is the host itself."""
+        """Reports a part as surely broken, which fails the check. With no part, it is the host itself."""
         self.report(cause, part, summary, evidence, sure=True)
 
     def warn(self, cause: str, part: Subject, summary: str, evidence: Evidence = "static") -> None:
@@ -170,7 +173,10 @@ class Machine(Fixture):
         sure: bool,
         remedy: str | None = None,
     ) -> None:
-        """`remedy` replaces the cause's own, where what was seen allows a more exact one."""
+        """Reports an error if `sure`, and else a warning.
+
+        `remedy` replaces the cause's own, where what was seen allows a more exact one.
+        """
         self.trial.findings.append(
             finding(
                 cause, self.part_of(part), summary, evidence, severity="error" if sure else "warning", remedy=remedy
@@ -209,7 +215,7 @@ NEEDS_LIVE_MACHINE = Unmet("withheld", "it needs the live machine")
 
 
 def saved_runtime(machine: Machine) -> GpuRuntime:
-    """What the runtime listed when the snapshot was taken; for a bare tree, what a healthy one would list."""
+    """Returns what the runtime listed when the snapshot was taken; for a bare tree, what a healthy one would list."""
     runtime = RUNTIME.saved_answer(machine.root) or expected_runtime(machine.facts.topology)
     if runtime.devices or runtime.problem:
         return runtime

@@ -99,7 +99,10 @@ def _has_fewer_links_by_design(machine: Machine, gpu: PciGpu, reading: NvmlGpu) 
 
 
 def _lacks_links_to_switches(machine: Machine, gpu: PciGpu) -> bool | None:
-    """A switch that fails takes links from every GPU alike, so its siblings are no measure."""
+    """Tells whether a GPU lacks links to the NVSwitches.
+
+    A switch that fails takes links from every GPU alike, so its siblings are no measure.
+    """
     reading, module = _readings(machine).get(gpu.bdf, NvmlGpu()), module_of(gpu)
     if reading.active_links is not None and not _has_fewer_links_by_design(machine, gpu, reading):
         too_few = reading.active_links < module.links if module else reading.down_links

@@ -63,7 +63,7 @@ def _other_parts(machine: Machine, events: Sequence[Event]) -> dict[Part, str]:
 
 
 def _lost(machine: Machine, events: Sequence[Event]) -> list[str]:
-    """The cards like the fabric's that have no RDMA device: a driver removes it when the firmware stops."""
+    """Returns the cards like the fabric's that have no RDMA device: a driver removes it when the firmware stops."""
     nics = machine.facts.topology.nics
     failed = {each.address for each in events if each.source == "nic" and each.kind.fatal} - {nic.bdf for nic in nics}
     cards = filter(None, (pci.function_above(machine.root, f"{pci.DEVICES}/{at}") for at in sorted(failed) if at))
@@ -111,7 +111,7 @@ def is_needed(machine: Machine, part: LoggedPart) -> bool:
 def event_finding(
     machine: Machine, part: LoggedPart, event: Event, when: str, *, sure: bool, remedy: str | None = None
 ) -> Finding:
-    """`when` is the summary up to the quoted line, with `{}` for the error."""
+    """Makes the finding of a logged error. `when` is the summary up to the quoted line, with `{}` for the error."""
     what = event.kind.what + (f" ({event.code})" if event.code else "")
     summary = f"{when.format(what)}: {event.line[:_QUOTED]}"
     return finding(event.kind.cause, part.part, summary, severity="error" if sure else "warning", remedy=remedy)

@@ -1,4 +1,4 @@
-"""What host checks ask the live machine, because no file says it. None of it changes anything."""
+"""The questions that host checks ask the live machine, because no file has the answer. None changes anything."""
 
 import os
 from collections import Counter
@@ -95,7 +95,7 @@ def _captured_stderr() -> Iterator[bytearray]:
 
 
 def _dmabuf_support(machine: Machine) -> dict[str, bool]:
-    """By NIC. One that can't be opened is left out."""
+    """Returns whether each NIC takes dma-bufs. A NIC that can't be opened is left out."""
     support = {}
     for name in {rail.nic.name for rail in machine.rails()}:
         with suppress(LibraryError, DriverError, KeyError), ExitStack() as opened:
@@ -109,7 +109,7 @@ def _dmabuf_support(machine: Machine) -> dict[str, bool]:
 
 
 def _nvml(machine: Machine) -> Nvml:
-    """Starting NVML can take seconds, so the checks share one reading."""
+    """Reads NVML. Starting NVML can take seconds, so the checks share one reading."""
     addresses = tuple(gpu.bdf for gpu in machine.gpus("nvidia"))
     return warm(("nvml", addresses), lambda: read_nvml(addresses)) if addresses else Nvml()
 

@@ -36,7 +36,7 @@ class Chart:
 
 
 def bandwidth_charts(report: Report) -> list[Chart]:
-    """One for each check and path, such as `h2d`, of the first rank that measured it."""
+    """Returns a chart for each check and path, such as `h2d`, from the first rank that measured it."""
     charts = []
     for entry in report.tests:
         paths: dict[str, dict[str, list[Metric]]] = {}
@@ -89,7 +89,7 @@ def _link_of(metrics: list[Metric]) -> Link | None:
 
 
 def _scale(highest: float) -> tuple[float, float]:
-    """A round step, and the first multiple of it that leaves room above `highest`."""
+    """Returns a round step, and the first multiple of it that leaves room above `highest`."""
     magnitude = 10 ** math.floor(math.log10(highest / 4))
     step = next(factor * magnitude for factor in (1, 2, 5, 10) if highest / (factor * magnitude) <= 5)
     return step, step * math.ceil(highest * 1.08 / step)
@@ -122,7 +122,7 @@ class Picture:
 
 
 def node_pictures(report: Report, marks: Marks) -> list[Picture]:
-    """Of the hosts at fault, or of the first if none is."""
+    """Draws the hosts at fault, or the first host if none is."""
     nodes = {node.host: node for node in reversed(report.nodes)}
     drawable = [
         node for node in reversed(nodes.values()) if node.environment.gpu_devices or node.environment.rdma_devices

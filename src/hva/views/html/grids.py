@@ -15,7 +15,7 @@ _ORDER: tuple[Mark, ...] = ("", "warning", "error")
 
 
 def hosts_of(report: Report) -> list[str]:
-    """Those of a fleet include the ones that were lost before they had a rank."""
+    """Returns the report's hosts. A fleet's include those that were lost before they had a rank."""
     launch = report.launch
     named = launch.hosts if report.fleet and launch.hosts != ("localhost",) else ()
     return list(dict.fromkeys([*named, *(node.host for node in report.nodes)]))
@@ -97,7 +97,7 @@ def fleet_grid(report: Report, marks: Marks) -> list[Grid]:
 
 
 def bandwidth_grid(report: Report, marks: Marks) -> list[Grid]:
-    """Of a fleet's slowest hosts."""
+    """Returns the heat map of a fleet's slowest hosts."""
     rates = sweep.bandwidth if (sweep := report.fleet or report.sweep) else {}
     hosts = sorted((host for host in rates if rates[host]), key=lambda host: min(rates[host].values()))[:_SLOWEST_HOSTS]
     nics = list(dict.fromkeys(nic for host in hosts for nic in rates[host]))
@@ -115,7 +115,7 @@ def bandwidth_grid(report: Report, marks: Marks) -> list[Grid]:
 
 
 def peer_grids(report: Report) -> list[Grid]:
-    """Of each check's first rank that measured pairs."""
+    """Returns a heat map for each check, from its first rank that measured pairs."""
     grids = []
     for entry in report.tests:
         for result in entry.results:
