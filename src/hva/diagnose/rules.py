@@ -70,7 +70,7 @@ NO_GID = Trigger("the port has no usable GID", lambda case, failure: failure.sym
 LAYERS = Trigger(
     "one port is RoCE and the other InfiniBand", lambda case, failure: failure.symptom == "mixed-link-layers"
 )
-UNDELIVERED = Trigger("RETRY_EXC_ERR, WR_FLUSH_ERR, a wait in vain, or no connection", _is_undelivered)
+UNDELIVERED = Trigger("RETRY_EXC_ERR, WR_FLUSH_ERR, a timeout, or no connection", _is_undelivered)
 TOO_LONG = Trigger("LOC_LEN_ERR, REM_INV_REQ_ERR, WR_FLUSH_ERR or RETRY_EXC_ERR", _may_be_too_long)
 WRONG = Trigger("wrong data or a wrong completion", _is_wrong)
 STUCK = Trigger("a timeout", lambda case, failure: failure.synth == "timeout" or failure.symptom == "stuck")

@@ -33,7 +33,7 @@ def test_on_hip_each_check_catches_its_faults_unless_hsa_refuses_the_export(fork
     refused = matrix(["host_default", "host_wc", "host_coherent", "host_noncoherent", "managed"], DMABUFS)
     assert proofs(run, "UNPROVEN") == refused | {DATA_DIRECT}
     assert len(proofs(run, "PROVEN")) == 23
-    assert "in vain" not in run.stdout
+    assert "s waiting for" not in run.stdout
 
 
 def test_on_cuda_all_that_it_has_passes_and_is_measured(forked):

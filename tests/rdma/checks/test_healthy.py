@@ -35,7 +35,7 @@ def test_every_declared_fault_is_caught_and_none_by_a_deadline(forked):
     run = forked("prove", "--verbose", *PAIR, *IN_HOST_MEMORY, "--backend", "sim-hip")
     assert run.code == 0, run
     assert proofs(run, "UNPROVEN") == NOT_ON_SOFT_ROCE
-    assert "in vain" not in run.stdout
+    assert "s waiting for" not in run.stdout
 
 
 @pytest.mark.parametrize("kind", STOOD_IN)

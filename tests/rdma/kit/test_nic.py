@@ -60,7 +60,7 @@ def test_a_machine_without_a_device_is_not_covered(hva_after):
 
 def test_a_device_that_a_container_withholds_is_not_blamed(hva_after):
     entry = hva_after("mkdir dev; cp -a /dev/null /dev/urandom /dev/shm dev; mount --bind dev /dev").checks[CHECK]
-    assert (entry["status"], entry["gate_fail"], entry["reason"]) == ("na", False, "a container keeps rxe0 from us")
+    assert (entry["status"], entry["gate_fail"], entry["reason"]) == ("na", False, "rxe0 is withheld by a container")
 
 
 def test_a_port_that_is_down_fails(forked):

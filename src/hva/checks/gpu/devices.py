@@ -124,7 +124,7 @@ def pointers_are_classified(gpu: Gpu) -> None:
     expect_equal(_type_and_owner(context, host)[0], context.driver["host_memory"], f"{host}'s type")
     base, extent = context.get("address_range", OUT, OUT, device.address)
     expect_equal(hex(base), hex(device.base), "the start of the allocation")
-    assert extent >= with_guards(size), f"an allocation of {with_guards(size)} bytes is said to have {extent}"
+    assert extent >= with_guards(size), f"an allocation of {with_guards(size)} bytes is reported as {extent}"
     # No vendor promises an answer to a query for neither result, but the driver must survive it.
     refusal(gpu, "address_range", None, None, device.address, among=("invalid_value",))
 

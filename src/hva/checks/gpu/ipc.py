@@ -161,7 +161,7 @@ def _mutual_peers(gpu: Gpu) -> list[int]:
         if all(can_access(gpu, candidate, each) and can_access(gpu, each, candidate) for each in chosen):
             chosen.append(candidate)
     if len(chosen) < 2:
-        raise NotCovered("no peer of this GPU reaches it in turn")
+        raise NotCovered("no peer of this GPU can access it in return")
     return sorted(chosen[:_PROCESSES])
 
 

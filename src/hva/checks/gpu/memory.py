@@ -85,7 +85,7 @@ def mapped_host_memory_is_never_stale(gpu: Gpu, allocate: Callable[..., Buffer],
     """Kernels and the proxy thread signal each other through host memory, so no cache may keep an old value."""
     flags = gpu.context.driver[uncached] if gpu.api != "opencl" and gpu.context.driver.knows(uncached) else 0
     if not flags:
-        gpu.trial.note("mapped only: the uncached flag takes HIP 7")
+        gpu.trial.note("mapped only: the uncached flag needs HIP 7")
     _expect_kernels_to_share(gpu, allocate(gpu, gpu.size(1 * KiB), flags=flags))
 
 

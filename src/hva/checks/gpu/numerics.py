@@ -21,7 +21,7 @@ def _fp64(gpu: Gpu) -> Unmet | None:
 
 @need("gpu.twins")
 def _two_of_a_model(gpu: Gpu) -> Unmet | None:
-    return None if _models(gpu) else lacks_hardware("no two GPUs that we may use are of one model")
+    return None if _models(gpu) else lacks_hardware("no two usable GPUs are of the same model")
 
 
 def reductions_are_exact(gpu: Gpu, number: str) -> None:

@@ -133,7 +133,7 @@ def peer_atomics_lose_no_update(gpu: Gpu) -> None:
         drawn = array("I", remote.read() + local.read())
         expect_equal(value_of(counter), len(drawn), "the counter")
         missing = set(range(len(drawn))).difference(drawn)
-        assert not missing, f"{len(missing)} of {len(drawn)} tickets went to nobody, so others were drawn twice"
+        assert not missing, f"{len(missing)} of {len(drawn)} counter values were never returned, so updates were lost"
 
     for_each_pair(gpu, draw, with_atomics)
 

@@ -67,7 +67,7 @@ def advice_is_kept_and_sizes_add_up(gpu: Gpu) -> None:
     assert total >= max(free, size), f"{free} of {total} bytes are said to be free"
     if gpu.api == "hip":
         extent = context.get("pointer_size", seen.base, OUT)
-        assert extent >= with_guards(size), f"an allocation of {with_guards(size)} bytes is said to have {extent}"
+        assert extent >= with_guards(size), f"an allocation of {with_guards(size)} bytes is reported as {extent}"
     if "managed" not in gpu.limits.features:
         gpu.trial.note("no advice: the device offers no managed memory")
         return

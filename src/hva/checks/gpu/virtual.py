@@ -59,8 +59,8 @@ def one_granule_is_enough(gpu: Gpu) -> None:
     """Collective libraries round every buffer to the granularity, and expect the result to map."""
     vmm = Vmm(gpu)
     least, best = vmm.granularity("minimum"), vmm.granularity("recommended")
-    assert least & (least - 1) == 0, f"the granularity, {least} B, is no power of two"
-    assert best % least == 0, f"the recommended granularity, {best} B, is no multiple of the minimum, {least} B"
+    assert least & (least - 1) == 0, f"the granularity, {least} B, is not a power of two"
+    assert best % least == 0, f"the recommended granularity, {best} B, is not a multiple of the minimum, {least} B"
     address = vmm.attach(vmm.create(least), least)
     expect_equal(address % least, 0, "the misalignment of a reservation")
     vmm.buffer(address, least - with_guards(0), Pattern(1)).expect(Pattern(1))

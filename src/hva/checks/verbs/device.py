@@ -108,7 +108,7 @@ def every_active_port_carries_a_loopback(nic: Nic) -> None:
         raise Mismatch(text, call=first.call, error=name, symptom=symptom, failed_ports=tuple(map(str, failures)))
     trial.note(", ".join(map(str, working)))
     if spare:
-        trial.note(f"not tried, having no GID and no GPU that relies on it: {', '.join(map(str, spare))}")
+        trial.note(f"not tested, since no GPU relies on it and it has no GID: {', '.join(map(str, spare))}")
 
 
 def spare_ports(fabric: Fabric) -> list[NicPort]:

@@ -85,7 +85,7 @@ def mlx5dv_queue_pair_carries_data(nic: Nic) -> None:
         extended = structs.QpInitAttrEx(**usual, comp_mask=IBV_QP_INIT_ATTR_PD, pd=pd)
         return int(MLX5.call("mlx5dv_create_qp", nic.port.context, extended, structs.Mlx5QpInitAttr()))
 
-    assert MLX5.call("mlx5dv_is_supported", nic.port.opened.device), "libmlx5 has disowned the device"
+    assert MLX5.call("mlx5dv_is_supported", nic.port.opened.device), "libmlx5 no longer supports the device"
     MLX5.call("mlx5dv_query_device", nic.port.context, structs.Mlx5Context())
     write_locally(nic, nic.loopback(Shape(create=create))[0], nic.region(64 * KiB))
 

@@ -133,7 +133,7 @@ class Buffer:
         # Only the host can say what a difference looks like.
         self._expect_from_host(content, what)
         if wrong is not None:
-            raise Mismatch(f"{what}: a first reading found wrong words ({wrong} by a kernel), and a second found none")
+            raise Mismatch(f"{what}: the first read was wrong ({wrong} words, by a kernel), and the second was right")
 
     def expect_guards(self, what: str) -> None:
         if self.guard:

@@ -66,7 +66,7 @@ def why_no_dmabuf(gpu: Gpu, route: Route, memory: Memory = "device") -> Unmet | 
 def _why_not_on_cuda(gpu: Gpu, route: Route, memory: Memory) -> Unmet | None:
     if route == "v2_pcie":
         if not gpu.context.driver.knows("range_over_pcie"):
-            return lacks_software("a dma-buf that is mapped over PCIe takes CUDA 12.8")
+            return lacks_software("a dma-buf that is mapped over PCIe needs CUDA 12.8")
         if memory != "device" or not capability(gpu, "shares_host_page_tables"):
             return lacks_by_design("CUDA offers a choice of mapping only for a GPU with a coherent link to its CPU")
     if memory == "pinned":

@@ -50,7 +50,7 @@ def a_gpu(trial: Trial) -> Unmet | None:
         except DriverError as error:
             if error.name != "CUDA_ERROR_DEVICE_UNAVAILABLE" or not runtime.devices[ordinal].exclusive:
                 raise
-            reason = f"GPU {ordinal}'s compute mode admits one process, and another has it: {error}"
+            reason = f"GPU {ordinal}'s compute mode allows only one process, and another has it: {error}"
             return Unmet("broken", reason, for_us_alone=True)
     return runtime.problem
 

@@ -24,7 +24,7 @@ _LOOK_S = 0.0002
 # A look takes a microsecond or more, so a kernel whose host is gone ends by itself in a minute or two.
 _POLLS = 1 << 26
 # The words for each state in kernels/flags.c.
-_STATES = ("has not started", "is still waiting for its flag", "has finished", "gave up on its flag")
+_STATES = ("has not started", "is still waiting for its flag", "has finished", "timed out waiting for its flag")
 _RUNNING, _FINISHED = 1, 2
 
 

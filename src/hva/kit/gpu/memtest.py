@@ -37,7 +37,7 @@ class MemoryUnderTest:
         self.size = sum(piece.size for piece in self.pieces)
         gpu.trial.note(f"{format_size(self.size)} of the GPU's {gpu.device.memory // MiB} MiB")
         if self.size + WORD <= wanted:
-            gpu.trial.note(f"scaled down from {format_size(wanted)}, for which it had no room")
+            gpu.trial.note(f"scaled down from {format_size(wanted)}, which did not fit")
 
     def holding(self, content: Content) -> Layout:
         """Returns a layout in which the content runs on from each piece into the next."""

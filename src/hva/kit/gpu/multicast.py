@@ -23,7 +23,7 @@ def able_to_multicast(gpu: Gpu) -> list[int]:
 def two_multicast_gpus(gpu: Gpu) -> Unmet | None:
     if unmet := unless_advertised(gpu, "has_multicast", "multicast objects"):
         return unmet
-    return None if len(able_to_multicast(gpu)) > 1 else lacks_hardware("a multicast object takes two GPUs")
+    return None if len(able_to_multicast(gpu)) > 1 else lacks_hardware("a multicast object needs two GPUs")
 
 
 def multimem_module(gpu: Gpu) -> Module:

@@ -77,13 +77,13 @@ def a_peer(gpu: Gpu) -> Unmet | None:
     if peers_of(gpu):
         return None
     if any(device.exclusive for ordinal, device in enumerate(gpu.runtime.devices) if ordinal != gpu.ordinal):
-        return Unmet("withheld", "the other GPUs' compute mode admits one process")
+        return Unmet("withheld", "the other GPUs' compute mode allows only one process")
     return no_peer(gpu, "this one")
 
 
 def no_peer(gpu: Gpu, of: str) -> Unmet:
     if any(device.scope == "withheld" for device in devices_of(gpu.trial.facts)):
-        return Unmet("withheld", f"no GPU that we may use is a peer of {of}")
+        return Unmet("withheld", f"no usable GPU is a peer of {of}")
     return lacks_hardware(f"no GPU is a peer of {of}")
 
 
@@ -127,4 +127,4 @@ def advertises(key: str, what: str, *after: Need) -> Need:
 
 @need("gpu.second_process", after=[hip_or_cuda])
 def a_second_process(gpu: Gpu) -> Unmet | None:
-    return Unmet("withheld", "the GPU's compute mode admits one process") if gpu.device.exclusive else None
+    return Unmet("withheld", "the GPU's compute mode allows only one process") if gpu.device.exclusive else None

@@ -176,14 +176,14 @@ def uncached_allocations(gpu: Gpu) -> Unmet | None:
         known = not refusal(gpu, "vmm_granularity", *query, among=("invalid_value", "not_supported"))
     else:
         known = driver.knows("allocation_uncached")
-    return None if known else lacks_software("uncached virtual memory takes ROCm 7.0.2")
+    return None if known else lacks_software("uncached virtual memory needs ROCm 7.0.2")
 
 
 @need("gpu.vmm.descriptor", after=[virtual_memory])
 def descriptor_handles(gpu: Gpu) -> Unmet | None:
     if gpu.api == "cuda":
         return unless_advertised(gpu, "has_descriptor_handles", "descriptors for its allocations")
-    return None if gpu.context.driver.version >= (6, 2) else lacks_software("exporting an allocation takes HIP 6.2")
+    return None if gpu.context.driver.version >= (6, 2) else lacks_software("exporting an allocation needs HIP 6.2")
 
 
 @need("gpu.vmm.fabric", after=[virtual_memory])
@@ -194,7 +194,7 @@ def fabric_handles(gpu: Gpu) -> Unmet | None:
     vmm, handle = Vmm(gpu, sharing="fabric"), ctypes.c_void_p()
     wanted = ctypes.pointer(handle), vmm.granularity(), ctypes.byref(vmm.properties()), 0
     if error := refusal(gpu, "vmm_create", *wanted, among=("not_permitted", "not_supported")):
-        service = "no IMEX channel is open to us" if gpu.api == "cuda" else "no fabric is set up"
+        service = "this process can open no IMEX channel" if gpu.api == "cuda" else "no fabric is set up"
         reason, facts = f"fabric handles are advertised, but {service} ({error})", gpu.trial.facts
         # Many sites set IMEX up for each job, and NCCL needs it only between the hosts of a clique.
         needed = facts.runtime.clique_peers and not why_cliques_are_unused(facts.topology.environ)
@@ -206,7 +206,7 @@ def fabric_handles(gpu: Gpu) -> Unmet | None:
 @need("gpu.vmm.host_numa", after=[runs_on("cuda"), virtual_memory])
 def host_numa_allocations(gpu: Gpu) -> Unmet | None:
     if not gpu.context.driver.knows("at_host_numa"):
-        return lacks_software("virtual memory on a NUMA node takes CUDA 12.2")
+        return lacks_software("virtual memory on a NUMA node needs CUDA 12.2")
     if capability(gpu, "has_host_numa_vmm") == 0:
         return lacks_hardware("the device has no virtual memory on NUMA nodes")
     if gpu.context.driver.host.forbids_numa_calls():

@@ -44,7 +44,7 @@ def why_port_is_unusable(trial: Trial, nic_port: NicPort, gid_index: int) -> Unm
     """Opens the port, so that a device that hangs or fails there does so once and not in every check."""
     name, node = nic_port.nic.name, f"/dev/infiniband/{nic_port.nic.uverbs}"
     if nic_port.nic.withheld_by:
-        return Unmet("withheld", f"{nic_port.nic.withheld_by} keeps {name} from us")
+        return Unmet("withheld", f"{name} is withheld by {nic_port.nic.withheld_by}")
     if not nic_port.nic.uverbs:
         return _broken(f"{name} has no user-space interface; load the kernel module ib_uverbs")
     if Root().access(node) == errno.ENOENT:

@@ -123,7 +123,7 @@ class Port:
             return self._nccl_pkey_index()
         index = job_settings.index_of_partition([*map(self._query_pkey, range(self.attributes.pkey_tbl_len))], wanted)
         if index is None:
-            raise Mismatch(f"{self} is no member of partition {wanted:#06x}", call="ibv_query_pkey", error="ENOENT")
+            raise Mismatch(f"{self} is not a member of partition {wanted:#06x}", call="ibv_query_pkey", error="ENOENT")
         return index
 
     def _query_pkey(self, index: int) -> int:
@@ -208,7 +208,9 @@ def poll_until(trial: Trial, condition: Callable[[], object], within_s: float) -
 def wait_for(trial: Trial, condition: Callable[[], object], what: str, call: str = "") -> None:
     """Raises Mismatch, with the error `TIMEOUT`, unless the condition holds within the completion deadline."""
     if not poll_until(trial, condition, completion_timeout(trial)):
-        raise Mismatch(f"waited {completion_timeout(trial):g} s in vain for {what}", call=call, error="TIMEOUT")
+        raise Mismatch(
+            f"timed out after {completion_timeout(trial):g} s waiting for {what}", call=call, error="TIMEOUT"
+        )
 
 
 def readable(descriptor: int) -> bool:

@@ -94,7 +94,7 @@ class Ring:
                 raise VERBS.error("poll_cq", state.error)
             case LoopStatus.GAVE_UP:
                 timeout = completion_timeout(self.qp.port.trial)
-                text = f"waited {timeout:g} s in vain for a {expected.what} {self._queue.path}"
+                text = f"timed out after {timeout:g} s waiting for a {expected.what} {self._queue.path}"
                 raise Mismatch(text, call=expected.call, error="TIMEOUT")
             case LoopStatus.WRONG_COMPLETION:
                 self._queue.complete(self._queue.admit(expected), wrong := Wc.from_buffer_copy(state.wrong))

@@ -184,7 +184,7 @@ def test_a_memory_test_makes_do_when_the_free_memory_is_taken_meanwhile(backend,
 
     result = on_gpu(backend, body)
     assert result.outcome == "pass", result
-    assert result.reason == "2 MiB of the GPU's 2048 MiB; scaled down from 8 MiB, for which it had no room"
+    assert result.reason == "2 MiB of the GPU's 2048 MiB; scaled down from 8 MiB, which did not fit"
 
 
 def test_an_allocation_that_fails_for_another_reason_fails_the_memory_test():

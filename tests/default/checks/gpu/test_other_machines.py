@@ -62,7 +62,7 @@ def test_ranks_that_share_a_gpu_which_admits_one_process_are_told_so(hva):
     flags = "--backend", "sim-cuda", "-n", 2, "--device", 0, "--filter", "Memset_Sync"
     run = hva(*flags, env={"HVA_SIM_MACHINE": "exclusive-process"})
     assert run.code == 1, run
-    assert "GPU 0's compute mode admits one process, and another has it" in run.checks["Memset_Sync"]["reason"]
+    assert "GPU 0's compute mode allows only one process, and another has it" in run.checks["Memset_Sync"]["reason"]
 
 
 @pytest.mark.parametrize("name", ["masked hip", "masked cuda"])

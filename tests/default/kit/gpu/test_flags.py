@@ -48,7 +48,7 @@ def test_a_spinning_kernel_gives_up_at_its_bound(backend, monkeypatch):
         spinner.expect_finished()
 
     monkeypatch.setattr(flags, "_POLLS", 10)
-    assert on_gpu(backend, body).reason == "copy_after_flag on GPU 0 gave up on its flag"
+    assert on_gpu(backend, body).reason == "copy_after_flag on GPU 0 timed out waiting for its flag"
 
 
 def test_what_still_waits_is_released_when_the_check_fails(backend, monkeypatch):

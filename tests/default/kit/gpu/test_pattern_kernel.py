@@ -116,7 +116,7 @@ def test_a_wrong_word_that_the_host_then_does_not_see_still_fails(monkeypatch):
         intercept(gpu, monkeypatch, Launch, wrong_for_a_moment)
         buffer.expect(Pattern(1))
 
-    assert "a second found none" in on_gpu("sim-cuda", body).reason
+    assert "and the second was right" in on_gpu("sim-cuda", body).reason
 
 
 def test_the_kernel_does_not_make_up_for_a_missing_wait():

@@ -109,7 +109,7 @@ def test_an_nccl_ib_pkey_beyond_the_table_fails(scripted):
 
 @pytest.mark.parametrize("key", [0x8013, 0x8000])
 def test_a_partition_that_the_port_lacks_fails(scripted, key):
-    assert connect(scripted, partition_key=key).reason == f"ib0:2 is no member of partition {key:#06x}"
+    assert connect(scripted, partition_key=key).reason == f"ib0:2 is not a member of partition {key:#06x}"
 
 
 def test_timeout_and_retries_are_the_settings(scripted):

@@ -84,7 +84,7 @@ def test_a_completion_that_should_not_be_there_fails_the_check(scripted, works, 
 def test_a_completion_that_never_comes_ends_at_the_deadline(scripted):
     result = post(scripted, one_write, [], completion_timeout_s=0.005, timeout_scale=2)
     assert (result.call, result.error) == ("RDMA_WRITE", "TIMEOUT")
-    assert result.reason == "waited 0.01 s in vain for the 64 B write to complete"
+    assert result.reason == "timed out after 0.01 s waiting for the 64 B write to complete"
 
 
 def test_a_wait_ends_when_the_partner_fails(scripted):

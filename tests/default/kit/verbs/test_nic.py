@@ -17,7 +17,13 @@ WITHOUT_UVERBS = RdmaNic(name="mlx5_0", ports=PORTS)
     ("nics", "config", "environ", "kind", "words"),
     [
         ([], {}, {}, "hardware", "no RDMA device"),
-        ([RdmaNic(name="mlx5_0", ports=PORTS, withheld_by="a cgroup")], {}, {}, "withheld", "a cgroup keeps mlx5_0"),
+        (
+            [RdmaNic(name="mlx5_0", ports=PORTS, withheld_by="a cgroup")],
+            {},
+            {},
+            "withheld",
+            "mlx5_0 is withheld by a cgroup",
+        ),
         ([WITHOUT_UVERBS], {"ignore_nics": ("mlx5_*",)}, {}, "withheld", "set to be ignored"),
         ([WITHOUT_UVERBS], {}, {"NCCL_IB_HCA": "bnxt"}, "broken", "NCCL_IB_HCA selects no port of mlx5_0"),
         ([WITHOUT_UVERBS], {}, {}, "broken", "ib_uverbs"),

@@ -219,7 +219,7 @@ def get_properties(driver: Driver, out: Out64, handle: Address) -> None:
 def reserve(driver: Driver, out: Out64, size: Size, alignment: Size, hint: Address, flags: Size) -> None:
     require_flags(flags, 0)
     require(size and not size % PAGE and not hint % PAGE, "the size or the address is not in pages")
-    require(not alignment & (alignment - 1), "the alignment is no power of two")
+    require(not alignment & (alignment - 1), "the alignment is not a power of two")
     start = driver.memory.reserve(size, max(alignment, GRANULARITY[driver.api]))
     driver.add(Reservation(addresses=range(start, start + size)))
     out.set(start)
