@@ -158,7 +158,7 @@ RULES = (
     # The GPU alone.
     *_by_state("gpu", ANY, "gpu-off-bus", "gpu-needs-reset", "gpu-needs-reboot"),
     Rule("gpu-hung", "gpu", ANY, {"copy": ("hangs",)}, "a plain copy hangs too: {detail}", kills="gpu"),
-    Rule("gpu-memory-full", "gpu", GPU_FULL, {"copy": ("refused",)}, "a plain copy finds no room either: {detail}"),
+    Rule("gpu-memory-full", "gpu", GPU_FULL, {"copy": ("refused",)}, "a plain copy runs out of memory too: {detail}"),
     Rule("gpu-unusable", "gpu", ANY, {"copy": ("refused", "fails")}, "a plain copy fails too: {detail}"),
     Rule("gpu-corrupts-data", "gpu", WRONG, {"copy": ("corrupts",)}, "a plain copy comes back wrong too: {detail}"),
     Rule("gpu-hung", "gpu", STUCK, {"kernel": ("hangs",)}, "copies work, and a plain kernel hangs: {detail}"),

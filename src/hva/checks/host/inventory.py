@@ -135,7 +135,7 @@ def _why_unstarted(machine: Machine, gpus: list[PciGpu], reason: str) -> tuple[s
     if gpus[0].vendor == "nvidia" and _lacks_uvm(machine):
         summary = f"the kernel module nvidia_uvm is not loaded: {reason}"
         return "gpu-module-missing", summary, "run `nvidia-modprobe -u -c 0` as root on the host, at each boot"
-    return "gpu-runtime-down", reason, f"mend what other findings name; else read dmesg for {stack.module}, and reboot"
+    return "gpu-runtime-down", reason, f"fix what other findings name; else read dmesg for {stack.module}, and reboot"
 
 
 def _lacks_uvm(machine: Machine) -> bool:

@@ -79,7 +79,7 @@ CAUSES = (
         "gid-unreachable",
         "The chosen GID doesn't reach the other end, and another does",
         symptoms="Status 12 (RETRY_EXC_ERR) or ETIMEDOUT, which another NCCL_IB_GID_INDEX cures.",
-        remedy="mend the route or firewall rule of that address; or choose the GID that works, with --gid and "
+        remedy="correct the route or firewall rule of that address; or choose the GID that works, with --gid and "
         "NCCL_IB_ADDR_FAMILY or NCCL_IB_ADDR_RANGE",
     ),
 )

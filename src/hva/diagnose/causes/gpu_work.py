@@ -18,7 +18,7 @@ CAUSES = (
     ),
     Cause(
         "gpu-memory-full",
-        "A GPU's memory is taken",
+        "A GPU's memory is full",
         symptoms="`out of memory` at the start of a job, on a GPU that should be idle.",
         remedy="end the processes that `nvidia-smi` or `amd-smi process` lists; if there are none, reset the GPU",
     ),
@@ -55,7 +55,7 @@ CAUSES = (
     ),
     Cause(
         "gpudirect-route-broken",
-        "One of the two ways into GPU memory doesn't work",
+        "One of the two ways to register GPU memory doesn't work",
         symptoms="GPU memory works or not depending on NCCL_DMABUF_ENABLE.",
         remedy="choose the route that works: NCCL_DMABUF_ENABLE=1 for dma-buf, 0 for ibv_reg_mr; then bring the GPU's "
         "and the NIC's drivers to releases that match",

@@ -13,7 +13,7 @@ CAUSES = (
     ),
     Cause(
         "probe-failed",
-        "Looking at the host crashed or hung",
+        "Reading the host's state crashed or hung",
         symptoms="`nvidia-smi`, `rocminfo` or `ibv_devinfo` hangs too, often in state D.",
         remedy="look in the kernel log for a hung or crashed driver",
     ),
@@ -34,7 +34,7 @@ CAUSES = (
         "gpu-runtime-down",
         "The GPU runtime doesn't start",
         symptoms="lspci shows the GPUs, and every program finds none.",
-        remedy="mend what other findings name; else install the runtime that matches the kernel driver, and read dmesg",
+        remedy="fix what other findings name; else install the runtime that matches the kernel driver, and read dmesg",
     ),
     Cause(
         "gpu-module-missing",

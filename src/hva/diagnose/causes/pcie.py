@@ -45,14 +45,14 @@ CAUSES = (
     ),
     Cause(
         "nvidia-peermem-missing",
-        "NICs have no way into NVIDIA GPU memory",
+        "NICs can't access NVIDIA GPU memory",
         symptoms="`ibv_reg_mr` fails with EFAULT on a GPU pointer, or NCCL stages through the host.",
         remedy="run `modprobe nvidia_peermem` and list it in /etc/modules-load.d; or use dma-buf, which takes the "
         "open kernel module and Linux 5.12",
     ),
     Cause(
         "amd-peermem-missing",
-        "NICs have no way into AMD GPU memory",
+        "NICs can't access AMD GPU memory",
         symptoms="`ibv_reg_mr` fails with EINVAL on a GPU pointer, or RCCL turns GPUDirect off.",
         remedy="install AMD's and the NIC vendor's DKMS drivers; or use a kernel and provider with dma-buf, and set"
         " NCCL_DMABUF_ENABLE=1",

@@ -121,20 +121,20 @@ CAUSES = (
     ),
     Cause(
         "socket-interface-local",
-        "Ranks would meet on an interface that no other host reaches",
+        "Ranks would connect over an interface that no other host reaches",
         symptoms="One node works. With two, NCCL hangs or logs `Connection refused` for 127.0.0.1 or 172.17.0.1.",
         remedy="name the interface that joins the hosts in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME; a list that "
         "starts with ^ must also exclude lo and docker",
     ),
     Cause(
         "socket-interface-down",
-        "The interface on which ranks would meet is down",
+        "The interface that ranks would connect over is down",
         symptoms="`Bootstrap : no socket interface found`, or `No route to host` as the job starts.",
         remedy="bring the interface up and check its cable, or name another one in the setting",
     ),
     Cause(
         "socket-interface-no-address",
-        "The interface on which ranks would meet has no IP address",
+        "The interface that ranks would connect over has no IP address",
         symptoms="`Bootstrap : no socket interface found`, or Gloo's `Unable to find address for`.",
         remedy="give the interface an address, or name the one that has it: the bond, bridge or VLAN above it",
     ),

@@ -27,7 +27,7 @@ CAUSES = (
     ),
     Cause(
         "stand-in-failed",
-        "A check failed on what stands in for a GPU",
+        "A check failed on the CPU or the simulator, not on a GPU",
         symptoms="Under `--allow-cpu`, a GPU check fails on the CPU's OpenCL runtime or on the simulator.",
         remedy="look at the check if it is your own; else try another runtime, or --backend sim-cuda",
         of_the_machine=False,

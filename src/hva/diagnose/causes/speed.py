@@ -18,19 +18,19 @@ CAUSES = (
     ),
     Cause(
         "slower-than-required",
-        "A figure is on the wrong side of its floor or ceiling",
+        "A figure is below its floor or above its ceiling",
         symptoms="The node is slower than the site, or the check, allows.",
         remedy="run `hva compare` against a report of a good node, to see what else differs",
     ),
     Cause(
         "measurement-implausible",
-        "A figure can't be the hardware's",
+        "A figure is too good to be true",
         symptoms="A rate above the link's physical one, or a time that doesn't grow with the size.",
         remedy="don't rely on the figure: either hva's timer is wrong here, or a hypervisor misreports the link",
     ),
     Cause(
         "measurement-missing",
-        "A figure that was to be judged was not measured",
+        "A required figure was not measured",
         symptoms="A floor or ceiling names no metric of the run, or a run that was to measure has no figure.",
         remedy="check the name against `hva --kind perf`, and run the checks that measure it on an idle device",
         of_the_machine=False,

@@ -6,9 +6,9 @@ TITLE = "When no rule holds"
 CAUSES = (
     Cause(
         "need-broken",
-        "Something that checks need should work and doesn't",
+        "A device or library that checks need is broken",
         symptoms="Checks fail with `it could not start`, all for one reason.",
-        remedy="mend what the message names; `hva --filter-category 'host/*'` and dmesg may say more",
+        remedy="fix what the message names; `hva --filter-category 'host/*'` and dmesg may say more",
     ),
     Cause(
         "unknown",
