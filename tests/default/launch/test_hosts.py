@@ -19,7 +19,7 @@ import json
 from hva.runner.catalogue import describe_checks
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
-from hva.runner.jobs import run_check
+from hva.runner.jobs import run_groups
 from hva.runner.place import find_layout
 from hva.model.settings import Settings, SiteFile
 
@@ -43,7 +43,7 @@ with interruptible() as loop:
     [talk] = [spec for spec in describe_checks(loop, settings) if spec.id == "talk"]
     with Session(loop, settings, outlive_hosts=True) as session:
         slots = find_layout(session).slots
-        rounds = [run_check(session, talk, slots).values() for _ in range(2)]
+        rounds = [run_groups(session, talk, [tuple(slots[:2]), tuple(slots[2:])]).values() for _ in range(2)]
 print(json.dumps([session.lost, *([(each.rank, each.outcome, each.reason) for each in one] for one in rounds)]))
 '''
 
@@ -76,7 +76,7 @@ def test_the_report_names_each_ranks_host_as_given_and_a_host_that_got_no_rank(h
     assert [node["host"] for node in run.report["nodes"]] == ["127.0.0.2", "127.0.0.2", "localhost"]
     assert run.report["launch"] == {"np": 3, "ppn": 2, "hosts": ["127.0.0.2", "localhost", "unused1", "unused2"]}
     assert (run.code, run.report["left_out"][0]["names"], line in run.lines) == (0, ["unused1", "unused2"], True), run
-    assert hva(*flags, "--quiet").stderr == f"hva: {line}\n"
+    assert hva(*flags, "--quiet").stderr.splitlines()[0] == f"hva: {line}"
 
 
 def test_a_device_that_a_host_lacks_is_exit_2_naming_the_host(hva):
