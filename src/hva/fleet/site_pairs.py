@@ -1,9 +1,11 @@
 """Runs a site's check of two ranks across a fleet, and finds the ranks that it fails for.
 
-The ranks of a rail form a ring, so each runs the check once in each role, with two different partners.
+The ranks of a rail form rings, so each runs the check once in each role, with two different partners.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import product
 
 from msgspec.structs import replace
 
@@ -27,7 +29,7 @@ _RETEST_ROUNDS = 4
 
 
 def run_site_pairs(executor: Executor, step: Step, unfit: Collection[RankSlot]) -> Runs:
-    """Returns each slot's result. A rank whose partner is at fault passes. `unfit` are those whose port is bad."""
+    """Returns each slot's result. A rank passes once it has passed in both roles. `unfit` have a bad port."""
     layout, spec = executor.state.layout, replace(step.spec, group="pair")
     outcomes: dict[Pair, Sequence[Result]] = {}
 
@@ -39,69 +41,87 @@ def run_site_pairs(executor: Executor, step: Step, unfit: Collection[RankSlot]) 
                 outcomes[pair] = [results[slot] for slot in pair]
                 executor.tally.add({slot: results[slot] for slot in pair}, paired=True)
 
-    rails = _rails(layout, step, unfit if "nic" in spec.parts else ())
-    for pairs in _ring_rounds(rails):
+    def of_live_hosts() -> Outcomes:
+        lost = executor.session.lost
+        return {pair: results for pair, results in outcomes.items() if not any(slot.host in lost for slot in pair)}
+
+    rings = _rings(layout, step, unfit if "nic" in spec.parts else ())
+    for pairs in _ring_rounds(rings):
         run(pairs)
     for _ in range(_RETEST_ROUNDS):
-        run([pair for rail in rails for pair in _retests(rail, outcomes)])
-    lost = executor.session.lost
-    alive = {pair: results for pair, results in outcomes.items() if not any(slot.host in lost for slot in pair)}
-    results = _judge(layout, step, alive)
+        run(
+            _retests(
+                [[slot for slot in ring if slot.host not in executor.session.lost] for ring in rings], of_live_hosts()
+            )
+        )
+    results = _judge(layout, step, of_live_hosts())
     unpaired = {slot: Result("na", "no healthy partner was found for it", slot.rank) for slot in step.slots}
     return Runs(unpaired | results, 0, 0)
 
 
-def _rails(layout: Layout, step: Step, unfit: Collection[RankSlot]) -> list[list[RankSlot]]:
-    """Divides the slots into those that may be partners: by rail, or without a NIC by their place on their host."""
+def _rings(layout: Layout, step: Step, unfit: Collection[RankSlot]) -> list[list[RankSlot]]:
+    """Divides the slots into those that may be partners: by rail if the check has a NIC, and by place on their host."""
     slots = [slot for slot in step.slots if slot not in unfit]
-    rails: dict[object, list[RankSlot]] = {}
+    rails = dict.fromkeys(slots, "")
     if "nic" in step.spec.parts:
-        for port, slot in ports_of(layout, slots, (), {}).items():
-            rails.setdefault(port.rail, []).append(slot)
-    else:
-        for slot in slots:
-            rails.setdefault(len(layout.facts) > 1 and slot.worker_index, []).append(slot)
-    return [rail for rail in rails.values() if len(rail) > 1]
+        by_port = {_port_of(slot): port.rail for port, slot in ports_of(layout, slots, (), {}).items()}
+        rails = {slot: by_port[_port_of(slot)] for slot in slots if _port_of(slot) in by_port}
+    rings: dict[tuple[str, int], list[RankSlot]] = {}
+    places = Counter[tuple[str, str]]()
+    for slot, rail in rails.items():
+        rings.setdefault((rail, places[slot.host, rail]), []).append(slot)
+        places[slot.host, rail] += 1
+    # A rank in a place that no other host fills joins its rail's first ring.
+    for rail, place in [key for key, ring in rings.items() if key[1] and len(ring) == 1]:
+        rings[rail, 0] += rings.pop((rail, place))
+    one_host = len({slot.host for slot in slots}) == 1
+    return [ring for ring in rings.values() if len(ring if one_host else {slot.host for slot in ring}) > 1]
 
 
-def _ring_rounds(rails: Iterable[Sequence[RankSlot]]) -> list[list[Pair]]:
+def _port_of(slot: RankSlot) -> object:
+    return slot.host, slot.placement.hca, slot.placement.port
+
+
+def _ring_rounds(rings: Iterable[Sequence[RankSlot]]) -> list[list[Pair]]:
     rounds: list[list[Pair]] = [[], [], []]
-    for rail in rails:
-        for index, slot in enumerate(rail):
-            closes_an_odd_ring = len(rail) % 2 and index == len(rail) - 1
-            rounds[2 if closes_an_odd_ring else index % 2].append((slot, rail[(index + 1) % len(rail)]))
+    for ring in rings:
+        for index, slot in enumerate(ring):
+            closes_an_odd_ring = len(ring) % 2 and index == len(ring) - 1
+            rounds[2 if closes_an_odd_ring else index % 2].append((slot, ring[(index + 1) % len(ring)]))
     return rounds
 
 
-def _retests(rail: Sequence[RankSlot], outcomes: Outcomes) -> list[Pair]:
-    """Gives each rank of an unexplained failure the same role again, with a partner that has passed."""
-    members, culprits = set(rail), _culprits(outcomes)
-    own = {pair: _failed(results) for pair, results in outcomes.items() if pair[0] in members}
-    cleared = {(slot, role) for pair, failed in own.items() if not failed for role, slot in enumerate(pair)}
-    suspects = {
-        slot: role
-        for pair, failed in own.items()
-        if failed and culprits.keys().isdisjoint(pair)
-        for role, slot in enumerate(pair)
-        if (slot, role) not in cleared
-    }
-    in_a_failure = {slot for pair, failed in own.items() if failed for slot in pair}
-    free = [slot for slot in rail if slot not in culprits and ((slot, 0) in cleared or (slot, 1) in cleared)]
-    free.sort(key=lambda slot: slot not in in_a_failure)
+def _retests(rings: Iterable[Sequence[RankSlot]], outcomes: Outcomes) -> list[Pair]:
+    """Gives each rank a role again in which it has yet to pass, with a new partner that has passed.
+
+    That includes the partners of a bad rank, which may hide that they are bad too.
+    """
+    cleared, culprits = _cleared(outcomes), _culprits(outcomes)
     pairs, busy = [], set[RankSlot]()
-    for slot, role in suspects.items():
-        candidates = ((other, slot) if role else (slot, other) for other in reversed(free) if other != slot)
-        if pair := next((each for each in candidates if each not in outcomes and busy.isdisjoint(each)), None):
-            pairs.append(pair)
-            busy.update(pair)
-            while free and free[-1] in busy:
-                free.pop()
+    for ring in ([slot for slot in ring if slot not in culprits] for ring in rings):
+        passes = {slot: ((slot, 0) in cleared) + ((slot, 1) in cleared) for slot in ring}
+        # The best partners are last.
+        free = sorted(filter(passes.__getitem__, ring), key=passes.__getitem__)
+        for slot, role in product(ring, (0, 1)):
+            if (slot, role) in cleared or slot in busy:
+                continue
+            candidates = ((other, slot) if role else (slot, other) for other in reversed(free) if other != slot)
+            if pair := next((each for each in candidates if each not in outcomes and busy.isdisjoint(each)), None):
+                pairs.append(pair)
+                busy.update(pair)
+                while free and free[-1] in busy:
+                    free.pop()
     return pairs
+
+
+def _cleared(outcomes: Outcomes) -> set[tuple[RankSlot, int]]:
+    """Returns each rank with each role in which it has passed."""
+    return {(slot, role) for pair, each in outcomes.items() if not _failed(each) for role, slot in enumerate(pair)}
 
 
 def _culprits(outcomes: Outcomes) -> dict[RankSlot, list[Pair]]:
     """Returns the ranks that never passed in a role, and failed in it with two partners that pass in theirs."""
-    cleared = {(slot, role) for pair, each in outcomes.items() if not _failed(each) for role, slot in enumerate(pair)}
+    cleared = _cleared(outcomes)
     failures: dict[RankSlot, list[Pair]] = {}
     for pair in (pair for pair, results in outcomes.items() if _failed(results)):
         for role, slot in enumerate(pair):
@@ -116,7 +136,8 @@ def _judge(layout: Layout, step: Step, outcomes: Outcomes) -> dict[RankSlot, Res
         for slot, result in zip(pair, both, strict=True) if not _failed(both) else ():
             earlier = results.get(slot, result)
             results[slot] = earlier if reduce_outcomes([earlier.outcome, result.outcome]) == earlier.outcome else result
-    culprits = _culprits(outcomes)
+    cleared, culprits = _cleared(outcomes), _culprits(outcomes)
+    results = {slot: result for slot, result in results.items() if {(slot, 0), (slot, 1)} <= cleared}
     unexplained = (pair for pair, both in outcomes.items() if _failed(both) and culprits.keys().isdisjoint(pair))
     blamed = {frozenset(pair): pair for pair in unexplained}
     blamed |= {frozenset([slot]): pairs[0] for slot, pairs in culprits.items()}
