@@ -17,7 +17,7 @@ from hva.agent.worker import AWAITING, partner_ended
 from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
 from hva.drivers.linux import memory_file
 from hva.kit.outcomes import after_first_failure
-from hva.model.messages import FromWorker, HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage
+from hva.model.messages import FromWorker, HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage, Ping
 from hva.model.result import STARTING, Result
 
 
@@ -32,7 +32,8 @@ class WorkerMonitor:
         # Whether the worker can take another job.
         self.usable = True
         self.deadline = math.inf
-        self._at_deadline: Callable[[], None] = self._time_out
+        self._at_deadline: Callable[[], None] = self._at_limit
+        self._ping_returned = False
         self._started = 0.0
         # The job's result, while we wait for its worker to die.
         self._done: JobResult | None = None
@@ -54,7 +55,7 @@ class WorkerMonitor:
     def start(self, job: Job) -> None:
         self.job, self._done, self._started = job, None, time.monotonic()
         self._waits_for_all_gpus |= job.shares_gpus
-        self._after(job.timeout_s, self._time_out)
+        self._after(job.timeout_s, self._at_limit)
         self._channel.send(job)
 
     def tell(self, message: HostFactsUpdate | PeerMessage | PeerExited) -> None:
@@ -86,6 +87,8 @@ class WorkerMonitor:
             return
         if self.job is None or message.job != self.job.number:
             self._on_channel_end("a message for another job")
+        elif isinstance(message, Ping):
+            self._ping_returned = True
         elif isinstance(message, PeerMessage):
             self._report(message)
         elif self.job.worker == "reuse_after_failure" or (
@@ -101,15 +104,37 @@ class WorkerMonitor:
         if garbage:
             self._kill(Result("fail", f"the worker sent garbage instead of a result: {garbage}", synth="corrupt"))
 
-    def _time_out(self, patient: bool = True) -> None:
+    def _awaits_a_rank(self) -> bool:
+        return self._crash_record.read().startswith(AWAITING)
+
+    def _at_limit(self) -> None:
         assert self.job
-        if patient and self._crash_record.read().startswith(AWAITING):
-            # The partner's limit ends now too. Let it take the blame, and release this rank. If all of a large group
-            # wait, member 0 goes first: only it knows which rank never came.
-            turns = 2 if self.job.member and self.job.group_size > 2 else 1
-            self._after(turns * (2 * self._grace_s + DEATH_WAIT_S), lambda: self._time_out(patient=False))
+        if not self._awaits_a_rank():
+            self._time_out()
             return
-        self._conclude(self._located(Result("fail", f"timeout after {self.job.timeout_s:g} s", synth="timeout")))
+        self._ping_returned = False
+        self._channel.send(Ping(self.job.number))
+        self._after(self._grace_s, self._after_ping)
+
+    def _after_ping(self) -> None:
+        assert self.job
+        if self._awaits_a_rank() and not self._ping_returned:
+            self._kill(
+                Result("fail", f"timeout after {self.job.timeout_s:g} s: its process is frozen", synth="timeout")
+            )
+            return
+        # The partner's limit has ended too. Let it take the blame, and release this rank. If all of a large group
+        # wait, member 0 goes first: only it knows which rank never came.
+        turns = 2 if self.job.member and self.job.group_size > 2 else 1
+        self._after(turns * (2 * self._grace_s + DEATH_WAIT_S) - self._grace_s, self._time_out)
+
+    def _time_out(self) -> None:
+        assert self.job
+        result = Result("fail", f"timeout after {self.job.timeout_s:g} s", synth="timeout")
+        # Two ranks can wait for each other by mistake. More can't, so the host of another has gone silent.
+        if self.job.group_size > 2 and self._awaits_a_rank():
+            result = replace(result, failed_by="partner")
+        self._conclude(self._located(result))
         self._process.signal(signal.SIGTERM)
         self._after(self._grace_s, self._kill)
 

@@ -16,7 +16,7 @@ from msgspec import json, msgpack
 from msgspec.structs import replace
 
 from hva.agent import processes
-from hva.agent.channel import Channel
+from hva.agent.channel import MESSAGE_LIMIT, Channel
 from hva.agent.counters import read_counters
 from hva.agent.fork_server import ForkServer
 from hva.agent.loop import Loop
@@ -43,6 +43,7 @@ from hva.model.messages import (
     RESULT_DESCRIPTOR,
     AskMachine,
     DetectGpus,
+    FromWorker,
     HostFactsUpdate,
     Job,
     JobResult,
@@ -50,6 +51,7 @@ from hva.model.messages import (
     LookUpSymbols,
     PeerExited,
     PeerMessage,
+    Ping,
     ReadCounters,
     ReadKernelLog,
     ReadMachine,
@@ -62,9 +64,12 @@ from hva.model.messages import (
 )
 from hva.model.result import Result
 from hva.model.settings import Settings
+from hva.model.units import MiB
 
 # How the name of the call in flight begins while a rank waits for another.
-AWAITING = "a wait for "
+AWAITING = _AWAITING_THE_OTHER, _AWAITING_ONE_OF_MANY = "a wait for the other rank", "a wait for rank "
+# What one rank may send at once. The rest of a message is for its receivers' numbers.
+_PAYLOAD_LIMIT = MESSAGE_LIMIT - MiB
 
 
 def serve(settings: Settings, load_error: str, channel: int, crash_record: int) -> None:
@@ -110,7 +115,7 @@ class _Worker:
                         return
                     self.send(done)
 
-    def send(self, message: JobResult | PeerMessage) -> None:
+    def send(self, message: FromWorker) -> None:
         self._channel.send(message)
         self._channel.flush()
 
@@ -214,10 +219,12 @@ class _Link:
         self._failure: Result | None = None
 
     def send(self, member: int, payload: bytes) -> None:
+        if len(payload) > _PAYLOAD_LIMIT:
+            raise ValueError(f"a message between ranks is over the limit of {_PAYLOAD_LIMIT // MiB} MiB")
         self._worker.send(PeerMessage(self._job, member, payload))
 
     def receive(self, member: int) -> bytes:
-        with in_flight(AWAITING + ("the other rank" if self.size == 2 else f"rank {member} of its group")):
+        with in_flight(_AWAITING_THE_OTHER if self.size == 2 else f"{_AWAITING_ONE_OF_MANY}{member} of its group"):
             while not self._unread[member]:
                 if ended := self._failure or self._ended.get(member):
                     raise PartnerLost(partner_ended(ended))
@@ -235,6 +242,8 @@ class _Link:
         match message:
             case PeerMessage(self._job, member, payload):
                 self._unread[member].append(payload)
+            case Ping(self._job):
+                self._worker.send(message)
             case PeerExited(self._job, member, result):
                 self._ended[member] = result
                 self._failure = self._failure or (result if result.outcome == "fail" else None)

@@ -61,6 +61,9 @@ def check(
         if scope not in get_args(Scope) or level not in get_args(Level):
             raise ValueError(f"scope is one of {get_args(Scope)}, and level one of {get_args(Level)}")
         body, faults = bind(function, given or {}), tuple(catches)
+        group = _group_of(name, body)
+        if group == scope == "host":
+            raise ValueError(f"{name} has scope='host', so its HostWorld would have one rank; leave the scope out")
         all_needs = [*(each for fixture in body.fixtures for each in fixture.needs), *needs]
         need_names = names_in_order(all_needs)
         spec = CheckSpec(
@@ -68,7 +71,7 @@ def check(
             category=category,
             purpose=inspect.getdoc(function) or "",
             of_the_site=not is_hvas(file_of(function)),
-            group=_group_of(name, body),
+            group=group,
             scope=scope,
             level=level,
             timeout_s=float(timeout_s),
@@ -78,7 +81,7 @@ def check(
             replayable=bool(body.fixtures) and all(fixture.replayable for fixture in body.fixtures),
             measures=any(fixture.measures for fixture in body.fixtures),
             parts=tuple(dict.fromkeys(fixture.part for fixture in body.fixtures if fixture.part)),
-            uses=_uses(body, all_needs, frozenset(uses), _group_of(name, body) == "pair", sends),
+            uses=_uses(body, all_needs, frozenset(uses), group == "pair", sends),
             needs=need_names,
             gpu_needs=frozenset(each for each in need_names if "gpu" in NEEDS[each].uses),
             faults=tuple(fault.spec for fault in faults),

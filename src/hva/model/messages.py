@@ -176,6 +176,12 @@ class PeerExited(Struct, tag=True):
     partner: Result
 
 
+class Ping(Struct, tag=True):
+    """A supervisor's question whether a worker that waits for another rank is alive. The worker sends it back."""
+
+    job: int
+
+
 class Hello(Struct, tag=True):
     """A supervisor's first message. Its form never changes, so that any two versions can tell that they differ."""
 
@@ -184,5 +190,5 @@ class Hello(Struct, tag=True):
 
 ToSupervisor = Setup | HostFactsUpdate | Job | PeerMessage | PeerBroadcast | PeerExited
 FromSupervisor = Hello | JobResult | PeerMessage
-ToWorker = HostFactsUpdate | Job | PeerMessage | PeerExited
-FromWorker = JobResult | PeerMessage
+ToWorker = HostFactsUpdate | Job | PeerMessage | PeerExited | Ping
+FromWorker = JobResult | PeerMessage | Ping

@@ -62,6 +62,14 @@ SOURCE = """
     declare("leaves", 4, lambda _: None, timeout_s=3600)
     declare("strays", 2, lambda world: world.allgather(1) and None, timeout_s=3600)
     declare("hangs", 2, lambda _: signal.pause(), timeout_s=1)
+    declare("too_large", 1, lambda world: world.allgather(bytes(64 << 20)), timeout_s=3600)
+
+    @check(category="site/bad", timeout_s=1)
+    def frozen_while_it_waits(world: World, trial: Trial):
+        if world.rank == 3:
+            trial.link._worker.receive = lambda: os.kill(os.getpid(), signal.SIGSTOP)
+        world.barrier()
+        world.barrier()
 
     @check(category="site/bad")
     def afterwards(world: World):
@@ -101,6 +109,8 @@ def test_one_rank_is_a_world_too(tmp_path):
         ("killed", 3, "the worker died of SIGKILL"),
         ("first_killed", 0, "the worker died of SIGKILL"),
         ("hangs", 2, "timeout after 1 s"),
+        ("frozen_while_it_waits", 3, "timeout after 1 s: its process is frozen"),
+        ("too_large", 1, "ValueError: a message between ranks is over the limit of 63 MiB"),
     ],
 )
 def test_the_others_are_released_and_name_the_rank(run, name, culprit, reason):
@@ -122,6 +132,7 @@ def test_a_rank_that_leaves_early_or_calls_another_method_is_named(run):
     ("declaration", "parameters", "message"),
     [
         ("", "world: World, peer: Peer", "asks for World and Peer; a check runs in one group"),
+        ("scope='host'", "world: HostWorld", "its HostWorld would have one rank"),
         ("env={'NCCL_DEBUG': 1}", "", "env maps names of variables to text"),
         ("env={'A=B': 'x'}", "", "env maps names of variables to text"),
         ("env={'LD_PRELOAD': 'x'}", "", "env can't set LD_PRELOAD"),
