@@ -1,12 +1,15 @@
 """Fills the registry: the built-in checks, those of installed packages, and `--checks` files."""
 
+import gc
 import importlib
 import linecache
 import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
 from importlib.util import decode_source
+from pathlib import Path
 from types import ModuleType
 
 import hva.checks
@@ -20,6 +23,8 @@ ENTRY_POINT_GROUP = "hva.checks"
 def load_builtin() -> None:
     for module in pkgutil.walk_packages(hva.checks.__path__, "hva.checks."):
         importlib.import_module(module.name)
+    # What is loaded by now lives to the end. Collecting it would copy its pages in every fork, and slow down the exit.
+    gc.freeze()
 
 
 def load_site(files: Sequence[SiteFile], announce: Callable[[str], object] = str) -> None:
@@ -27,6 +32,31 @@ def load_site(files: Sequence[SiteFile], announce: Callable[[str], object] = str
 
     `announce` is told of each entry point and file before it loads.
     """
+    if _may_have_entry_points():
+        _load_entry_points(announce)
+    for number, file in enumerate(files):
+        announce(file.path)
+        _load_file(file, f"hva_site_{number}")
+
+
+def _may_have_entry_points() -> bool:
+    """Returns False only if no installed package names our group. Asking `importlib.metadata` takes 20 ms a process."""
+    if any(finder is not PathFinder and hasattr(finder, "find_distributions") for finder in sys.meta_path):
+        return True
+    try:
+        lists = [
+            child / "entry_points.txt"
+            for folder in map(Path, sys.path)
+            if folder.exists()
+            for child in folder.iterdir()
+            if child.name.lower().endswith(("dist-info", "egg-info"))
+        ]
+        return any(file.exists() and ENTRY_POINT_GROUP.encode() in file.read_bytes() for file in lists)
+    except (OSError, TypeError):  # Such as a zip file on the path, which the library can search.
+        return True
+
+
+def _load_entry_points(announce: Callable[[str], object]) -> None:
     from importlib.metadata import entry_points
 
     for entry_point in entry_points(group=ENTRY_POINT_GROUP):
@@ -35,9 +65,6 @@ def load_site(files: Sequence[SiteFile], announce: Callable[[str], object] = str
             entry_point.load()
         except BaseException as error:
             raise _blame(error, entry_point.module.replace(".", "/"), name) from None
-    for number, file in enumerate(files):
-        announce(file.path)
-        _load_file(file, f"hva_site_{number}")
 
 
 def _load_file(file: SiteFile, module_name: str) -> None:

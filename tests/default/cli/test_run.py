@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 
 import pytest
 
@@ -56,12 +57,16 @@ def test_a_site_check_runs_and_the_report_has_every_key_of_schema_1_3(hva):
     }.items()  # fmt: skip
 
 
-def test_an_installed_package_adds_checks_through_its_entry_point(hva):
-    (hva.folder / "acme-1.dist-info").mkdir()
-    hva.write("acme-1.dist-info/METADATA", "Name: acme\nVersion: 1\n")
-    hva.write("acme-1.dist-info/entry_points.txt", "[hva.checks]\nacme = acme_checks\n")
-    hva.write("acme_checks.py", SMOKE)
-    path = f"{hva.folder}:{os.environ['PYTHONPATH']}"
+@pytest.mark.parametrize(
+    ("info", "zipped"), [("acme-1.dist-info", False), ("acme.egg-info", False), ("acme-1.dist-info", True)]
+)
+def test_an_installed_package_adds_checks_through_its_entry_point(hva, info, zipped):
+    (hva.folder / "lib" / info).mkdir(parents=True)
+    hva.write(f"lib/{info}/METADATA", "Name: acme\nVersion: 1\n")
+    hva.write(f"lib/{info}/entry_points.txt", "[hva.checks]\nacme = acme_checks\n")
+    hva.write("lib/acme_checks.py", SMOKE)
+    lib = str(hva.folder / "lib")
+    path = f"{shutil.make_archive(lib, 'zip', lib) if zipped else lib}:{os.environ['PYTHONPATH']}"
     assert hva("--filter", "my_id", env={"PYTHONPATH": path}).with_status("pass") == {"my_id"}
 
 
