@@ -14,7 +14,7 @@ run: runtime
 	$(BIN)/hva --allow-cpu $(ARGS)
 
 test: tools
-	$(BIN)/pytest tests/default $(SIDE_BY_SIDE) --dist loadfile $(ARGS)
+	$(BIN)/pytest tests/default $(SIDE_BY_SIDE) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-proof: tools
 	$(BIN)/pytest tests/proof $(ARGS)

@@ -1,4 +1,4 @@
-"""The lane runs as on a machine with no GPU, no NIC and no scheduler."""
+"""The lane runs as on a machine with no GPU, no NIC, no OpenCL runtime and no scheduler."""
 
 import os
 import re
@@ -14,13 +14,25 @@ _OF_THE_SITE = re.compile(
 )
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Returns more workers than cores, as many tests wait for a time limit to pass."""
+    return len(os.sched_getaffinity(0)) + 2
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the files that start the command first, so that the lane doesn't end on one worker that waits."""
+    slow = {item.path for item in items if "hva" in item.fixturenames or hasattr(item.module, "Hva")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _bare_machine(tmp_path_factory):
     nothing = tmp_path_factory.mktemp("hidden-from-the-tests")
     with pytest.MonkeyPatch.context() as patch:
         for name in filter(_OF_THE_SITE.fullmatch, list(os.environ)):
             patch.delenv(name)
-        for library in ("CUDA", "HIP", "HSA", "VERBS"):
+        for library in ("CUDA", "HIP", "HSA", "OPENCL", "VERBS"):
             patch.setenv(f"HVA_{library}_LIBRARY", str(nothing / "library.so"))
         patch.setenv("OCL_ICD_VENDORS", str(nothing))
         patch.setenv("PYTHONPATH", str(Path(sitecustomize.__file__).parent), prepend=os.pathsep)

@@ -1,6 +1,7 @@
 """Whole runs on a real OpenCL runtime for the CPU."""
 
 from support.gpu import EVERY_LEVEL, GPU_CHECKS
+from support.terminal import assert_a_short_first_run
 
 
 def test_a_healthy_cpu_passes(hva):
@@ -9,6 +10,10 @@ def test_a_healthy_cpu_passes(hva):
     assert len(run.with_status("pass")) >= 30
     assert run.with_status("pass") | run.with_status("na") == set(run.checks)
     assert run.lines[-3] == "exercised: no GPU (1 CPU device instead), no RDMA port, no host pair"
+
+
+def test_a_healthy_first_run_fits_on_two_screens_and_says_how_to_cover_the_rest(hva):
+    assert_a_short_first_run(hva, (24, 80))
 
 
 def test_the_systems_runtime_stands_in_where_the_bundled_one_fails_or_crashes(hva):

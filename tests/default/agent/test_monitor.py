@@ -1,4 +1,7 @@
-"""Who takes the blame when a job's limit passes while its worker waits. The test plays the worker and the clock."""
+"""Who takes the blame when a job's limit passes, and how long a killed worker may take to give up its GPUs.
+
+The tests play the worker and the clock.
+"""
 
 import os
 import signal
@@ -10,8 +13,8 @@ from hva.agent.channel import Channel
 from hva.agent.loop import Loop
 from hva.agent.monitor import WorkerMonitor
 from hva.drivers.call_hooks import CrashRecord
-from hva.model.facts import RankSlot
-from hva.model.messages import Job, Ping, RunCheck, ToWorker
+from hva.model.facts import GpuRuntime, HostFacts, RankSlot, RuntimeGpu
+from hva.model.messages import HostFactsUpdate, Job, Ping, RunCheck, ToWorker
 
 
 def time_out(call, *, responds=True):
@@ -57,3 +60,28 @@ def test_a_rank_that_waits_for_a_silent_host_is_not_at_fault():
 def test_a_rank_that_froze_while_it_waited_is_at_fault():
     result, _ = time_out("a wait for rank 2 of its group", responds=False)
     assert (result.reason, result.failed_by, result.call) == ("timeout after 30 s: its process is frozen", None, "")
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    """Is on a host with eight GPUs, at time 0, and never dies."""
+    monkeypatch.setattr("hva.agent.monitor.time", SimpleNamespace(monotonic=lambda: 0))
+    fork_server = SimpleNamespace(fork=lambda *_: SimpleNamespace(signal=lambda number: None))
+    watched = WorkerMonitor(Loop(), fork_server, 2, lambda message: None)
+    watched.tell(HostFactsUpdate(HostFacts(name="here", runtime=GpuRuntime(devices=(RuntimeGpu(name="H100"),) * 8))))
+    yield watched
+    watched.expire()
+    assert watched.gone
+
+
+@pytest.mark.parametrize(("shares_gpus", "seconds"), [(False, 3), (True, 24)])
+def test_a_worker_gets_time_for_each_gpu_that_it_may_have_opened(worker, shares_gpus, seconds):
+    worker.start(Job(RankSlot(rank=0, host="here", worker_index=0), RunCheck("any"), 30, shares_gpus=shares_gpus))
+    worker.expire()  # SIGTERM
+    worker.expire()  # SIGKILL
+    assert worker.deadline == seconds
+
+
+def test_idle_workers_that_are_dismissed_together_get_time_for_all_gpus(worker):
+    worker.dismiss()
+    assert worker.deadline == 24

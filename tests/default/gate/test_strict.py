@@ -11,7 +11,6 @@ from hva.model.facts import RankSlot
 from hva.model.result import Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
-from support.gpu import GPU_CHECKS
 from support.host import healthy
 
 SLOT, STRICT = RankSlot(rank=0, host="h", worker_index=0), Settings(strict=True)
@@ -58,10 +57,3 @@ def test_a_healthy_host_passes_the_host_checks_of_both_vendors(hva, vendor, othe
     run = hva("--sysroot", "node", "--strict", "--filter-category", "host/*")
     statuses = {entry["status"] for entry in run.checks.values() if entry["category"] == f"host/{other}"}
     assert statuses == {"na"}, run
-
-
-@pytest.mark.parametrize("backend", ["sim-hip", "sim-cuda"])
-def test_a_healthy_gpu_passes_every_gpu_check(hva, backend):
-    run = hva("--backend", backend, "--strict", "--max-bytes", "4KiB", *GPU_CHECKS)
-    assert run.code == 0, run
-    assert all(run.checks[name]["not_covered"] for name in run.with_status("na"))

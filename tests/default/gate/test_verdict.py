@@ -1,5 +1,7 @@
 """From a policy, needs and results to an entry and a verdict."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,12 +9,14 @@ from hypothesis import strategies as st
 from hva.gate.judge import judge
 from hva.gate.plan import make_plan
 from hva.gate.policy import parse_policy
-from hva.gate.verdict import are_homogeneous, merge_findings, why_gate_fails
+from hva.gate.verdict import are_homogeneous, merge_findings, routes_by_memory, why_gate_fails
 from hva.model.environment import Environment
 from hva.model.facts import RankSlot
+from hva.model.report import Entry
 from hva.model.result import Finding, Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec, KnownBug, Unmet
+from hva.views.console import routes_line
 
 SPEC = CheckSpec(id="c", category="gpu/x", known_bugs=(KnownBug("ROCM-1", "SIGSEGV"),))
 
@@ -152,3 +156,38 @@ def test_a_known_failure_on_one_host_hides_no_new_failure_on_another(releases):
     environments = [Environment(rocm_version=each) for each in releases]
     entry = entry_for("c,KNOWN_FAILURE,rocm<7.13\nc,MUST_PASS", "fail", "fail", environments=environments)
     assert (entry.check_class, why_gate_fails([entry], [], "")) == ("must_pass", "1 test(s) failed the gate")
+
+
+PASSED, REFUSED = Result("pass"), Result("fail", failed_by="call")
+
+
+def route_entry(name, *results, category="verbs/hip_mixed"):
+    return Entry(id=name, category=category, check_class="must_pass", topology="single", status="na", results=results)
+
+
+def test_a_route_works_only_if_no_check_of_it_failed_anywhere():
+    table = routes_by_memory(
+        [
+            route_entry("loopback__device__regmr", PASSED, REFUSED),
+            route_entry("pair__device__regmr", PASSED),
+            route_entry("pair__device__dmabuf_v1"),
+            route_entry("loopback__device__dmabuf_v1", PASSED),
+            route_entry("pair__managed__regmr", Result("fail", synth="timeout")),
+            route_entry("pair__managed__dmabuf_v1"),
+            route_entry("vat_vmm_dmabuf_reg_not_regmr", PASSED),
+            route_entry("vat_gpu_mr_dereg_inflight", REFUSED),
+            route_entry("a__b__c", PASSED, category="site/own"),
+        ]
+    )
+    assert table == {
+        "device": {"regmr": "fails", "dmabuf_v1": "works"},
+        "managed": {"regmr": "fails", "dmabuf_v1": "untried"},
+        "virtual": {"dmabuf_v1": "works"},
+    }
+    line = routes_line(SimpleNamespace(gpudirect=table))
+    assert line == "regmr fails for device, managed memory; dmabuf_v1 works for device, virtual memory"
+
+
+def test_a_check_that_never_started_says_nothing_of_its_route():
+    never = [Result("fail", "no ACTIVE port"), Result("fail", synth="missing"), Result("skip")]
+    assert routes_by_memory([route_entry("pair__device__regmr", result) for result in never]) == {}

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import sys
 import pytest
 
 from hva.drivers.call_hooks import RECORD_SIZE
+from support.cli import Hva
 from support.processes import beacon, ends_within, is_gone
 
 HANGING = """
@@ -189,6 +191,14 @@ OUTPUTS = ("--junit", "junit.xml", "--html", "page.html", "--prometheus", "hva.p
 STUCK = "import signal\nprint(file=open('beacon', 'w'), flush=True)\nsignal.pause()"
 
 
+@pytest.fixture(scope="module")
+def passed(tmp_path_factory):
+    """The folder of a run that passed and wrote every output."""
+    hva = Hva(tmp_path_factory.mktemp("passed"))
+    assert hva(*PASSING, *OUTPUTS).code == 0
+    return hva.folder
+
+
 def outputs(hva):
     names = ("report.json", *OUTPUTS[1::2])
     return {
@@ -198,8 +208,8 @@ def outputs(hva):
 
 @pytest.mark.parametrize("command", [[], ["fleet"]])
 @pytest.mark.parametrize("how", ["killed as it runs", "killed as it is read", "timeout", "crash"])
-def test_a_checks_file_that_never_loads_leaves_no_earlier_pass(hva, command, how):
-    assert hva(*PASSING, *OUTPUTS).code == 0
+def test_a_checks_file_that_never_loads_leaves_no_earlier_pass(hva, passed, command, how):
+    shutil.copytree(passed, hva.folder, dirs_exist_ok=True)
     flags = *command, *OUTPUTS, "--checks", "site.py"
     with beacon(hva.folder) as next_line:
         if how == "killed as it is read":
@@ -231,8 +241,8 @@ def test_a_hook_that_runs_out_of_time_while_a_checks_file_loads_leaves_no_earlie
 
 
 @pytest.mark.parametrize("flags", ["--filter absent", "--policy absent.csv", "--set absent=1", "--checks site.py"])
-def test_a_refused_command_leaves_every_earlier_output_as_it_was(hva, flags):
-    hva(*PASSING, *OUTPUTS)
+def test_a_refused_command_leaves_every_earlier_output_as_it_was(hva, passed, flags):
+    shutil.copytree(passed, hva.folder, dirs_exist_ok=True)
     hva.write("site.py", "def broken(:")
     earlier = outputs(hva)
     assert (hva(*OUTPUTS, *flags.split()).code, outputs(hva), len(earlier)) == (2, earlier, 4)

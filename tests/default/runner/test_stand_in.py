@@ -5,7 +5,9 @@ import subprocess
 import pytest
 
 QUICK = ("--allow-cpu", "--level", "quick")
-NONE = {"POCL_DEVICES": "none"}
+# The lane hides every runtime. This shows the bundled one, for a test that breaks it in its own way.
+BUNDLED = {"HVA_OPENCL_LIBRARY": ""}
+NONE = BUNDLED | {"POCL_DEVICES": "none"}
 
 
 def assert_the_simulator_stood_in(run):
@@ -17,7 +19,7 @@ def assert_the_simulator_stood_in(run):
 @pytest.mark.parametrize(
     "env",
     [
-        {"POCL_EXTRA_BUILD_FLAGS": "-unheard-of"},
+        BUNDLED | {"POCL_EXTRA_BUILD_FLAGS": "-unheard-of"},
         {"HVA_OPENCL_LIBRARY": "/absent.so"},
         NONE | {"CUDA_VISIBLE_DEVICES": ""},
     ],

@@ -1,35 +1,9 @@
 """What a run prints, in a pipe and on a terminal."""
 
-import fcntl
-import os
-import pty
-import struct
-import termios
-
 import pytest
 
 from support.host import healthy
-
-FIRST_RUN = ("--allow-cpu", "--max-bytes", "4KiB")
-
-
-def on_a_terminal(hva, *args, size=(24, 80), **env):
-    controller, terminal = pty.openpty()
-    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
-    process = hva.start(*args, stdout=terminal, env={"TERM": "xterm", "NO_COLOR": "1", **env})
-    os.close(terminal)
-    shown = b""
-    with pytest.raises(OSError, match="Input/output"):  # noqa: PT012
-        while True:
-            shown += os.read(controller, 4096)
-    os.close(controller)
-    run = hva.finish(process)
-    run.stdout = shown.decode()
-    return run
-
-
-def rows(run, tag):
-    return [line for line in run.lines if line[1:10].strip() == tag]
+from support.terminal import assert_a_short_first_run, on_a_terminal, rows
 
 
 def test_a_terminal_gets_colour_and_a_progress_line_unless_no_color_is_set(hva):
@@ -39,20 +13,11 @@ def test_a_terminal_gets_colour_and_a_progress_line_unless_no_color_is_set(hva):
     assert "\x1b" not in on_a_terminal(hva, "--filter", "syn_pass").stdout
 
 
-@pytest.mark.parametrize(("size", "env"), [((24, 80), {}), ((44, 120), {}), ((24, 80), {"POCL_DEVICES": "none"})])
+@pytest.mark.parametrize(
+    ("size", "env"), [((24, 80), {"HVA_OPENCL_LIBRARY": "", "POCL_DEVICES": "none"}), ((44, 120), {})]
+)
 def test_a_healthy_first_run_fits_on_two_screens_and_says_how_to_cover_the_rest(hva, size, env):
-    run = on_a_terminal(hva, *FIRST_RUN, size=size, **env)
-    assert (run.code, rows(run, "NA")) == (0, []), run
-    assert sum(-(-len(line) // size[1]) for line in run.lines) <= 2 * size[0], run
-    gaps = [line for line in run.lines if line.startswith("not covered: ")]
-    assert [line.rpartition("; ")[2] for line in gaps] == [
-        "run hva on a node that has a GPU",
-        "run hva on a node that has a GPU or an RDMA NIC",
-        "give --expect gpus=N,nics=N",
-        "run hva on a node that has an RDMA NIC",
-        "run hva -n 2 -hosts A,B",
-    ]
-    assert run.lines[-3].startswith("exercised: ")
+    assert_a_short_first_run(hva, size, **env)
 
 
 def test_a_pipe_and_show_all_keep_a_row_for_each_check(hva):

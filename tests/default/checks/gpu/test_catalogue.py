@@ -9,15 +9,16 @@ from support.gpu import EVERY_LEVEL, GPU_CHECKS, SIMULATORS, on_each_backend
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return on_each_backend(tmp_path_factory, *EVERY_LEVEL, backends=SIMULATORS)
+    return on_each_backend(tmp_path_factory, *EVERY_LEVEL, "--strict", backends=SIMULATORS)
 
 
 @pytest.mark.parametrize("backend", SIMULATORS)
-def test_a_healthy_device_passes(runs, backend):
+def test_a_healthy_device_passes_even_strictly(runs, backend):
     run = runs[backend]
     assert run.code == 0, run
     assert len(run.with_status("pass")) >= 30
     assert run.with_status("pass") | run.with_status("na") == set(run.checks)
+    assert all(run.checks[name]["not_covered"] for name in run.with_status("na"))
 
 
 def test_every_check_runs_on_a_simulator(runs):
