@@ -2,9 +2,18 @@
 
 import pytest
 
+from hva.model.fleet import HOST_MEMORY_CHECK
 from support.rdma import ONCE, shell
 
 BOTH = ("-n", 2, "-hosts", "rdma-vm,rdma-peer")
+
+SITE_PAIR = """
+    from hva import Nic, Peer, check
+
+    @check(category="site/x")
+    def pair_of_the_site(nic: Nic, peer: Peer):
+        assert peer.exchange(nic.trial.facts.name) != nic.trial.facts.name
+"""
 
 # Once both ranks are in the check, rank 0 has every packet of the ssh connection dropped, in both directions.
 CUTTING = """
@@ -38,6 +47,14 @@ def test_verified_data_crosses_the_cable(hva):
     assert run.lines[-3] == "exercised: no GPU, 2 RDMA ports in 1 pair, 1 host pair"
     received = shell("ssh rdma-peer cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts")
     assert int(received) > 0
+
+
+def test_a_plain_run_of_four_ranks_sweeps_the_cable(hva):
+    hosts = "-n", 4, "-ppn", 2, "-hosts", "rdma-vm,rdma-peer"
+    run = hva("--checks", hva.write("site.py", SITE_PAIR), *hosts, *ONCE, "--hca", "rxe0", "--filter", "pair_*")
+    assert run.code == 0, run
+    assert {HOST_MEMORY_CHECK, "pair_of_the_site"} <= run.with_status("pass"), run
+    assert "exercised: no GPU, 2 RDMA ports in 1 pair, 1 host pair" in run.lines, run
 
 
 @pytest.fixture
