@@ -172,7 +172,7 @@ class SweepResult:
             f"packet loss: {uncounted}": [port for port in healthy if not self._tests.counts_retransmissions(port)],
             "GPU memory, which it can't reach or wasn't asked to": [port for port in healthy if not port.gpu],
             _NO_GPU_PARTNER: [port for port in alive if port in untried and port in met],
-            "a second partner: only one was healthy": [
+            "a second partner: its rail has no other healthy port": [
                 port for port in healthy if len(sweep.matrix.healthy_partners(port)) < 2
             ],
             "a distant partner: none was healthy": sweep.without_distant_partner(),
@@ -185,6 +185,9 @@ class SweepResult:
 def with_parts(layout: Layout, step: Step, runs: Runs) -> Runs:
     """Gives each failure that has none a finding, so that its part is listed and its host excluded."""
     results = dict(runs.worst)
+    own_failures = (each.outcome == "fail" and each.failed_by != "partner" for each in results.values())
+    if step.spec.group == "all" and len({slot.host for slot in results}) > 1 and all(own_failures):
+        return runs  # All ranks have seen the same, which says nothing of whose fault it is.
     # A two-rank check fails here only for want of -n 2, which is no part's fault.
     for slot, decision in step.decisions.items() if step.spec.group != "pair" else ():
         result = results.get(slot) or (undelivered(slot, decision) if decision.unmet_fails else None)

@@ -209,6 +209,8 @@ def detail(entry: Entry, ranks: int) -> str:
         gpus = len(entry.results) > ranks and f"on {len(entry.results)} GPUs"
         return "; ".join(part for part in (f"{entry.duration_ms:.0f} ms", gpus, rate, entry.reason) if part)
     culprits = _culprits(entry)
+    if len(culprits) > 1 and culprits[0].failed_by == "partner":  # The reason names the rank that they waited for.
+        culprits = []
     reason = _whereabouts(culprits[0], ranks) + culprits[0].reason if culprits else entry.reason
     others = [_whereabouts(result, ranks).removesuffix(": ") for result in culprits[1:]]
     also = others and f"failed too on {first_few(others)}"

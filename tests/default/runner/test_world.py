@@ -162,3 +162,30 @@ def test_a_check_of_many_ranks_can_be_proven(hva, way):
     flags = "--backend", "sim-cuda", "-n", 3, "--filter-category", "site/*"
     run = hva("prove", "--checks", hva.write("site.py", PROVABLE), *flags, *way)
     assert (run.code, "[ PROVEN  ] everyone_uploads" in run.stdout) == (0, True), run
+
+
+def test_the_console_names_no_rank_that_was_only_released(run):
+    assert "[  FAIL   ] leaves  (rank 4 left the check early)" in run.lines
+
+
+IN_A_FLEET = """
+    import os
+    from hva import World, check
+
+    @check(category="site/x")
+    def all_agree(world: World):
+        assert len(set(world.allgather(world.rank == 1))) == 1, "they differ"
+
+    @check(category="site/x")
+    def one_dies(world: World):
+        if world.rank == 2:
+            os.abort()
+        world.barrier()
+"""
+
+
+def test_a_fleet_excludes_the_host_of_a_rank_that_died_and_none_for_what_all_ranks_saw(hva):
+    run = hva(
+        "fleet", "--checks", hva.write("site.py", IN_A_FLEET), "--filter-category", "site/*", "-hosts", "127.0.0.[1-4]"
+    )
+    assert (run.with_status("fail"), run.report["fleet"]["exclude"]) == ({"all_agree", "one_dies"}, "127.0.0.3"), run
