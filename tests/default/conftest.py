@@ -35,6 +35,7 @@ def _bare_machine(tmp_path_factory):
         for library in ("CUDA", "HIP", "HSA", "OPENCL", "VERBS"):
             patch.setenv(f"HVA_{library}_LIBRARY", str(nothing / "library.so"))
         patch.setenv("OCL_ICD_VENDORS", str(nothing))
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")  # Otherwise each import of numpy starts threads that spin.
         patch.setenv("PYTHONPATH", str(Path(sitecustomize.__file__).parent), prepend=os.pathsep)
         patch.setattr(files.Root, "__init__", files.Root.__init__)
         sitecustomize.hide_devices(files)

@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from importlib import import_module
 
 from msgspec.structs import replace
 
@@ -171,6 +172,8 @@ def _start_fork_server(loop: Loop, settings: Settings) -> ForkServer:
     def prepare() -> None:
         nonlocal load_error
         catalogue.load_builtin()
+        if (settings.backend or "").startswith("sim-"):
+            import_module("hva.drivers.gpu.sim.host")  # Once, and not in every worker. Importing it opens no device.
         try:
             catalogue.load_site(settings.site_files)
         except UsageError as error:

@@ -1,5 +1,6 @@
 """The `hva` command: picks the module for the command, and turns its errors into exit codes."""
 
+import gc
 import os
 import sys
 
@@ -64,8 +65,11 @@ def _run(command: str, argv: list[str]) -> int:
     if command == "run":
         from hva.launch.interrupts import postponed
 
+        gc.disable()  # Imports make many objects, and next to no garbage.
         with postponed():
             import_module("hva.cli.run")
+        gc.freeze()
+        gc.enable()
     try:
         return int(import_module(f"hva.cli.{command}").main(argv))
     except HelpWanted as text:
