@@ -7,6 +7,7 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import decode_source
 from pathlib import Path
@@ -20,6 +21,7 @@ from hva.model.settings import SiteFile
 ENTRY_POINT_GROUP = "hva.checks"
 
 
+@cache
 def load_builtin() -> None:
     for module in pkgutil.walk_packages(hva.checks.__path__, "hva.checks."):
         importlib.import_module(module.name)
