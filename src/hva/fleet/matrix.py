@@ -176,7 +176,7 @@ def assign_blame(matrix: PairMatrix) -> Blame:
 
 def failing_ports(matrix: PairMatrix) -> dict[Port, BadPort]:
     """Finds the ports that are dead, or have died: since their last pass they fail with every reference port."""
-    bad = {port: BadPort(port, matrix.references(port)) for port in matrix.known_bad}
+    bad = {port: BadPort(port, matrix.references(port)) for port in matrix.known_bad if port in matrix.failures}
     for port in matrix.failures:
         if port not in matrix.healthy and _are_enough(port, references := matrix.references(port)):
             # A broken path could explain its failures with new partners, but not with one that it has passed with.

@@ -47,9 +47,12 @@ class Fabric:
                 self._fell |= {port} if fault.counted else set()
         return flow
 
-    def sweep(self, ports, **options):
+    def sweep(self, ports, losses=(), **options):
+        """`losses` holds the hosts that are lost, by round."""
+
         def read_counters(schedule, pairs):
-            for port in self._fell:
+            schedule.lose(dict(losses).get(schedule.round_count, ()))
+            for port in self._fell & schedule.matrix.results.keys():
                 schedule.matrix.mark_bad(port)
 
         schedule = swept(ports, self.transfer, after_round=read_counters, **options)
@@ -145,3 +148,14 @@ def test_a_port_that_dies_between_rails_is_no_missing_route():
     ports = ports_of(4, rails=2)
     _, found = Fabric({ports[3]: Fault(lifetime=4)}).sweep(ports, cross_rail=True)
     assert [each.finding.part for each in found] == ["n1/nic1"]
+
+
+@settings(max_examples=100, deadline=None)
+@given(fleets(), st.integers(0, 19), st.integers(1, 5))
+def test_a_host_that_is_lost_in_any_round_puts_no_blame_on_healthy_ports(fleet, host, lost_in):
+    ports, faults = fleet
+    fabric = Fabric(faults)
+    _, found = fabric.sweep(ports, losses={lost_in: [f"n{host}"]})
+    for each, named in zip(found, named_by(found, ports), strict=True):
+        assert named & fabric.spoiled.keys(), each.finding
+        assert each.pairs, each.finding
