@@ -199,6 +199,7 @@ RULES = (
     Rule("packet-loss", "path", UNDELIVERED, {"transfer": ("erratic",)}, "writes from {here} to {there} fail at times: {detail}"),
     Rule("mtu-mismatch", "path", TOO_LONG, {"MTU": ("differs",), "transfer": _WORKS}, "the MTUs differ: {detail}; a new connection at the smaller one works", evidence="hypothesis"),
     Rule("packet-loss", "path", UNDELIVERED, {"retransmission": ("loses many",)}, "writes from {here} to {there} succeed only by sending packets again: {detail}"),
+    Rule("packet-loss", "path", UNDELIVERED, {"transfer": _WORKS, "retransmission": ("fails",)}, "small writes from {here} to {there} arrive, and a stream of large ones doesn't: {last}"),
 
     # Between the NIC and the GPU.
     Rule("gpudirect-route-broken", "gpudirect", ANY, {"GPU memory": ("works by one route",)}),

@@ -154,7 +154,9 @@ class _Wording:
         failures = self._failures(pairs)
         sent, received = _shown(each.sent for each in failures), _shown(each.received for each in failures)
         clauses = []
-        for flow, (words, _) in _WORDS.items():
+        # Judged over both directions, since a dead one loses the other's acknowledgements too.
+        for flow in _shown(sent + received):
+            words = _WORDS[flow][0]
             if verbs := ["send"] * (flow in sent) + ["receive"] * (flow in received):
                 clauses.append(words.format(verb=("s or " if "{verb}s" in words else " or ").join(verbs)))
         return ", and ".join(clauses) or "completes no transfer"

@@ -72,6 +72,7 @@ def test_each_rule_names_a_cause_and_experiments_that_exist():
         ({**DEAD, "transfer": "unroutable"}, (PATH, "address-unresolved")),
         ({**DEAD, "default class": "works", "other GID": "works"}, (PATH, "traffic-class-dropped")),
         ({**DEAD, "other GID": "works"}, (PATH, "gid-unreachable")),
+        ({"retransmission": "fails"}, (PATH, "packet-loss")),
         ({"retransmission": "loses many"}, (PATH, "packet-loss")),
         ({**DEAD, ("port", 1): "flapped"}, ("node2/mlx5_0", "link-flap")),
         ({"transfer": "erratic", ("port", 0): "flapped"}, ("node1/mlx5_0", "link-flap")),

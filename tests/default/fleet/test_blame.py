@@ -179,3 +179,13 @@ def test_slow_ports_are_found_among_noise_and_their_partners_are_not_blamed(seed
 def test_a_fleet_that_is_slow_throughout_is_one_finding():
     assert slow_parts(ports_of(32, 2), lambda *_: 12.0) == {("the fleet", "slow-for-its-link")}
     assert slow_parts(ports_of(32, 2), lambda *_: 47.0) == set()
+
+
+def test_a_port_that_dies_in_a_burst_is_described_by_what_it_does_afterwards():
+    ports = ports_of(4)
+
+    def side(*way):
+        return "lossy" if set(way) == set(ports[:2]) else "lost" if way[1] == ports[0] else "works"
+
+    [(finding, *_)] = path_attributions(swept(ports, side).matrix, {})
+    assert finding.summary.startswith("nic0 doesn't receive packets, with ")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hva.diagnose.loss import FEWEST_PACKETS, Spell, judge_spells
+from hva.diagnose.loss import FEWEST_PACKETS, Spell, judge_spells, sent_again
 from hva.drivers.errors import DriverError
 from hva.kit.experiments import experiment
 from hva.kit.outcomes import Mismatch
@@ -13,7 +13,7 @@ from hva.kit.patterns import Pattern, render
 from hva.kit.peer import Peer
 from hva.kit.verbs import Domain, Nic, write
 from hva.kit.verbs.domain import paired_regions
-from hva.kit.verbs.port import Port, mtu_bytes
+from hva.kit.verbs.port import Port, mtu_bytes, poll_until
 from hva.machine.counters import port_counters
 from hva.machine.files import Root
 from hva.model.diagnosis import Observation
@@ -143,18 +143,33 @@ def counters_follow_our_traffic(nic: Nic, peer: Peer) -> Observation:
     ours, theirs = paired_regions(nic, peer, 256 * KiB)
     place, packets_in_a_write = (nic.port.device, nic.port.number), ours.size // qp.mtu
 
+    def own_counters() -> dict[str, int]:
+        return port_counters(Root(), *place, "counters") | port_counters(Root(), *place, "hw_counters")
+
+    def write_once(before: dict[str, int]) -> None:
+        """Gives up on a write that is only ever sent again, as a NIC does. Soft-RoCE would go on without end."""
+        posted = qp.post(write(ours, theirs))
+
+        def is_complete() -> object:
+            qp.cq.poll()
+            return posted.completion
+
+        if not poll_until(trial, is_complete, _MOST_S) and sent_again(before, own_counters()) > _NCCLS_RETRIES:
+            raise Mismatch(f"the {posted} was still being sent again after {_MOST_S:g} s", error="TIMEOUT")
+        posted.wait()
+
     def counters() -> tuple[dict[str, int], dict[str, int]]:
         """Reads ours and theirs, once the packets on the way have arrived."""
         peer.barrier()
         time.sleep(_CACHE_S)
-        own = port_counters(Root(), *place, "counters") | port_counters(Root(), *place, "hw_counters")
+        own = own_counters()
         return own, peer.exchange(own, dict[str, int])
 
     spells, rested = [], counters()
     for _ in range(2):
         before, started, packets = rested, time.monotonic(), 0
         while peer.is_initiator and time.monotonic() - started < (_SPELL_S if packets >= FEWEST_PACKETS else _MOST_S):
-            qp.run(write(ours, theirs))
+            write_once(before[0])
             packets += packets_in_a_write
         spell_s, busy = time.monotonic() - started, counters()
         time.sleep(min(spell_s, 4 * _SPELL_S))
