@@ -8,9 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from functools import cache
-from importlib.machinery import PathFinder
 from importlib.util import decode_source
-from pathlib import Path
 from types import ModuleType
 
 import hva.checks
@@ -34,31 +32,6 @@ def load_site(files: Sequence[SiteFile], announce: Callable[[str], object] = str
 
     `announce` is told of each entry point and file before it loads.
     """
-    if _may_have_entry_points():
-        _load_entry_points(announce)
-    for number, file in enumerate(files):
-        announce(file.path)
-        _load_file(file, f"hva_site_{number}")
-
-
-def _may_have_entry_points() -> bool:
-    """Returns False only if no installed package names our group. Asking `importlib.metadata` takes 20 ms a process."""
-    if any(finder is not PathFinder and hasattr(finder, "find_distributions") for finder in sys.meta_path):
-        return True
-    try:
-        lists = [
-            child / "entry_points.txt"
-            for folder in map(Path, sys.path)
-            if folder.exists()
-            for child in folder.iterdir()
-            if child.name.lower().endswith(("dist-info", "egg-info"))
-        ]
-        return any(file.exists() and ENTRY_POINT_GROUP.encode() in file.read_bytes() for file in lists)
-    except (OSError, TypeError):  # Such as a zip file on the path, which the library can search.
-        return True
-
-
-def _load_entry_points(announce: Callable[[str], object]) -> None:
     from importlib.metadata import entry_points
 
     for entry_point in entry_points(group=ENTRY_POINT_GROUP):
@@ -67,6 +40,9 @@ def _load_entry_points(announce: Callable[[str], object]) -> None:
             entry_point.load()
         except BaseException as error:
             raise _blame(error, entry_point.module.replace(".", "/"), name) from None
+    for number, file in enumerate(files):
+        announce(file.path)
+        _load_file(file, f"hva_site_{number}")
 
 
 def _load_file(file: SiteFile, module_name: str) -> None:

@@ -37,20 +37,15 @@ def read_input(path: str, what: str, limit: int = INPUT_LIMIT) -> bytes:
 
 def decode_text(data: bytes, path: str) -> str:
     """Returns the text of a file as an editor or spreadsheet saved it, with plain newlines."""
-    text = _decode(data).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    from charset_normalizer import from_bytes
+
+    among = _WIDE if b"\0" in data[:2] else _USUAL
+    text = str(from_bytes(data, threshold=math.inf, preemptive_behaviour=False, **among).best())
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UsageError(f"{path}:{line}: this is not a text file")
     return text
-
-
-def _decode(data: bytes) -> str:
-    if data.isascii() and b"\0" not in data:  # Most files are, and need not wait for the library's import.
-        return data.decode()
-    from charset_normalizer import from_bytes
-
-    among = _WIDE if b"\0" in data[:2] else _USUAL
-    return str(from_bytes(data, threshold=math.inf, preemptive_behaviour=False, **among).best())
 
 
 def valid_utf8(text: str) -> str:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 
 import pytest
 
@@ -57,16 +56,13 @@ def test_a_site_check_runs_and_the_report_has_every_key_of_schema_1_3(hva):
     }.items()  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("info", "zipped"), [("acme-1.dist-info", False), ("acme.egg-info", False), ("acme-1.dist-info", True)]
-)
-def test_an_installed_package_adds_checks_through_its_entry_point(hva, info, zipped):
+def test_an_installed_package_adds_checks_through_its_entry_point(hva):
+    info = "acme-1.dist-info"
     (hva.folder / "lib" / info).mkdir(parents=True)
     hva.write(f"lib/{info}/METADATA", "Name: acme\nVersion: 1\n")
     hva.write(f"lib/{info}/entry_points.txt", "[hva.checks]\nacme = acme_checks\n")
     hva.write("lib/acme_checks.py", SMOKE)
-    lib = str(hva.folder / "lib")
-    path = f"{shutil.make_archive(lib, 'zip', lib) if zipped else lib}:{os.environ['PYTHONPATH']}"
+    path = f"{hva.folder / 'lib'}:{os.environ['PYTHONPATH']}"
     assert hva("--filter", "my_id", env={"PYTHONPATH": path}).with_status("pass") == {"my_id"}
 
 
