@@ -152,6 +152,9 @@ class PartnerPicker:
         """Gives each healthy port two healthy partners, one of them distant. Adds those that have them to `covered`."""
         partners = self._matrix.healthy_partners
         ports = [port for port in self._healthy if port not in covered]
+        # Most ports are settled by their first two tests.
+        covered.update(filter(self._began_well, ports))
+        ports = [port for port in ports if port not in covered]
         near_only, with_one = self.without_distant_partner(ports), [port for port in ports if len(partners(port)) < 2]
         covered.update(set(ports).difference(near_only, with_one, self._matrix.failures))
         for port in self._free(near_only):
@@ -167,6 +170,19 @@ class PartnerPicker:
             return []
         partners, ports = self._matrix.healthy_partners, self._healthy if among is None else among
         return [port for port in ports if not any(self._are_distant(port, each) for each in partners(port))]
+
+    def _began_well(self, port: Port) -> bool:
+        """Returns whether it has passed two tests and no more, with two partners of which the second is distant."""
+        results = self._matrix.results[port]
+        if len(results) != 2:
+            return False
+        first, second = results
+        return (
+            first.passed
+            and second.passed
+            and first.partner != second.partner
+            and self._are_distant(port, second.partner)
+        )
 
     def _urgency(self, port: Port) -> tuple[bool, int]:
         """Puts the ports that have never passed first: where few ports work, one later test then confirms many."""
