@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hva.diagnose.table import blames_the_machine, finding
-from hva.fleet.matrix import BadPort, Pair, PairMatrix, PairResult, Port, assign_blame, fold_ports
+from hva.fleet.matrix import REFERENCES, BadPort, Pair, PairMatrix, PairResult, Port, assign_blame, fold_ports
 from hva.fleet.planner import PairSchedule
 from hva.model.fleet import Flow
 from hva.model.parts import THE_FABRIC, Part, one_of
@@ -62,7 +62,7 @@ def path_attributions(matrix: PairMatrix, reasons: Mapping[Pair, str]) -> list[A
 
 
 def _name_paths(paths: Sequence[Pair], matrix: PairMatrix) -> Iterator[tuple[Part, list[Pair]]]:
-    """Names paths by their rail or their switches where no single port can explain them, and else by their ends."""
+    """Names paths by their rail or their switches where two ports a rail can't explain them, else by their ends."""
     by_rail: dict[str, list[Pair]] = {}
     by_groups: dict[tuple[str, ...], list[Pair]] = {}
     by_ends: list[Pair] = []
@@ -81,12 +81,19 @@ def _name_paths(paths: Sequence[Pair], matrix: PairMatrix) -> Iterator[tuple[Par
         part = one_of(Part("switch", device=each) for each in (ends[0] if count == 1 else [group]))
         shared.append((part, [pair for groups in ends for pair in by_groups.pop(groups)]))
     for part, pairs in shared:
-        on_rail, with_port = Counter(one.rail for one, _ in pairs), Counter(port for pair in pairs for port in pair)
-        if on_rail.keys() - {port.rail for port, count in with_port.items() if count == on_rail[port.rail]}:
+        rails = {one.rail for one, _ in pairs}
+        if not all(_few_ports_explain([pair for pair in pairs if pair[0].rail == rail]) for rail in rails):
             yield part, pairs
         else:
             by_ends += pairs
     yield from ((_either(pair), [pair]) for pair in by_ends)
+
+
+def _few_ports_explain(pairs: Sequence[Pair], most: int = REFERENCES - 1) -> bool:
+    """Returns whether some `most` ports are, between them, in all the pairs."""
+    if not pairs or not most:
+        return not pairs
+    return any(_few_ports_explain([pair for pair in pairs if port not in pair], most - 1) for port in pairs[0])
 
 
 def _either(ports: Iterable[Port]) -> Part:

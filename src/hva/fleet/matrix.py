@@ -1,17 +1,21 @@
 """The results of a sweep's pair tests, and the parts that they put at fault.
 
 A port may die or flap at any moment, so a pass proves nothing about the time after it. A failure counts against a
-port only once its partner has passed a later test. Such a partner is a *reference port*. It takes two reference ports
-to blame a port alone, so no single bad port can put the blame on a healthy one.
+port only once its partner has passed a later test. Such a partner is a *reference port*. It takes three reference ports
+to blame a port alone, so two ports that fail now and then can't put the blame on a healthy one. Two reference ports
+are enough only where the rail has no third.
 """
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+from itertools import filterfalse
 from typing import NamedTuple
 
 from hva.model.fleet import Flow
 from hva.model.hosts import fold_hosts
 from hva.model.parts import Part
 
+REFERENCES = 3
 _FEWEST_REFERENCES = 2
 
 
@@ -152,6 +156,31 @@ class Blame(NamedTuple):
     unjudged: list[Port]
 
 
+class _Evidence:
+    """Tells whether a port's failures rule out its partners. It holds only until the next result is added."""
+
+    def __init__(self, matrix: PairMatrix) -> None:
+        self._matrix = matrix
+
+    def rules_out_partners(self, port: Port, references: Collection[Port]) -> bool:
+        if len(references) != _FEWEST_REFERENCES:
+            return len(references) >= REFERENCES
+        return self._possible_references[port.rail] <= {port, *(each.partner for each in self._matrix.failures[port])}
+
+    def singles_out(self, port: Port, references: Collection[Port]) -> bool:
+        """Returns whether they rule out the partners, and the port's switch."""
+        return any(map(port.is_beside, references)) and self.rules_out_partners(port, references)
+
+    @cached_property
+    def _possible_references(self) -> dict[str, set[Port]]:
+        """Returns by rail the ports that have passed, and aren't shown to have died since."""
+        matrix, rails = self._matrix, dict[str, set[Port]]()
+        for port in matrix.last_pass:
+            if port in matrix.healthy or len(matrix.references(port)) < REFERENCES:
+                rails.setdefault(port.rail, set()).add(port)
+        return rails
+
+
 def assign_blame(matrix: PairMatrix) -> Blame:
     bad = failing_ports(matrix)
     bad |= intermittent_ports(matrix, bad)
@@ -170,15 +199,16 @@ def assign_blame(matrix: PairMatrix) -> Blame:
         if port.rail not in living_rails
         and all(each.partner in matrix.known_bad for each in matrix.recent_failures(port))
     ]
-    inseparable = _inseparable(matrix, [port for port in left if port not in unjudged], living_rails)
+    inseparable = _inseparable(matrix, filterfalse(set(unjudged).__contains__, left), living_rails)
     return Blame(in_order, inseparable, paths, unjudged)
 
 
 def failing_ports(matrix: PairMatrix) -> dict[Port, BadPort]:
     """Finds the ports that are dead, or have died: since their last pass they fail with every reference port."""
     bad = {port: BadPort(port, matrix.references(port)) for port in matrix.known_bad if port in matrix.failures}
+    evidence = _Evidence(matrix)
     for port in matrix.failures:
-        if port not in matrix.healthy and _are_enough(port, references := matrix.references(port)):
+        if port not in matrix.healthy and evidence.singles_out(port, references := matrix.references(port)):
             # A broken path could explain its failures with new partners, but not with one that it has passed with.
             former = matrix.healthy.intersection(matrix.former_partners(port))
             if not former or not former.isdisjoint(references):
@@ -191,29 +221,26 @@ def intermittent_ports(
 ) -> dict[Port, BadPort]:
     """Finds the ports that have both passed and failed with several reference ports, which no dead path explains."""
     bad: dict[Port, BadPort] = {}
+    evidence = _Evidence(matrix)
     while True:
         explained = {*failing, *bad}
         passing = matrix.passing_failures(explained)
         found = []
         for port in passing:
-            failed = {each.partner for each in matrix.failures[port] if matrix.passed_after(each.partner, each)}
+            failed = (each.partner for each in matrix.failures[port] if matrix.passed_after(each.partner, each))
             references = [
                 partner
-                for partner in matrix.former_partners(port)
-                if partner in failed and partner not in explained
+                for partner in dict.fromkeys(failed)
+                if partner not in explained
                 # One that fails with others too may be the intermittent one.
                 if all(each.partner == port for each in passing.get(partner, ()))
             ]
-            if len(references) >= fewest and _are_enough(port, references):
+            both = set(references).intersection(matrix.former_partners(port))
+            if len(both) >= fewest and any(map(port.is_beside, both)) and evidence.rules_out_partners(port, references):
                 found.append(BadPort(port, references, intermittent=True))
         if not found:
             return bad
         bad |= {each.port: each for each in found}
-
-
-def _are_enough(port: Port, references: Sequence[Port]) -> bool:
-    """Returns whether they rule out the partner, and the port's switch."""
-    return len(references) >= _FEWEST_REFERENCES and any(map(port.is_beside, references))
 
 
 def _inseparable(matrix: PairMatrix, left: Iterable[Port], living_rails: Collection[str]) -> list[list[Port]]:
@@ -221,8 +248,9 @@ def _inseparable(matrix: PairMatrix, left: Iterable[Port], living_rails: Collect
     sets: dict[tuple[str, str], list[Port]] = {}
     for port in left:
         sets.setdefault((port.rail, port.group if port.rail in living_rails else ""), []).append(port)
+    evidence = _Evidence(matrix)
     for ports in sets.values():
-        shown = any(len(matrix.references(port)) >= _FEWEST_REFERENCES for port in ports)
+        shown = any(evidence.rules_out_partners(port, matrix.references(port)) for port in ports)
         if not shown or not (ports[1:] or ports[0].group):  # The fault may be at the other end.
             partners = [each.partner for port in ports for each in matrix.recent_failures(port)]
             ports[:] = dict.fromkeys([*ports, *partners])

@@ -46,6 +46,8 @@ class PairTests:
         # Each port's latest reading, and the ports whose links have gone down.
         self._counters: dict[Port, Mapping[str, int]] = {}
         self._flaps: dict[Port, Finding] = {}
+        # The ports whose latest reading failed. The next one is compared with the last that worked.
+        self._unread: set[Port] = set()
         facts = executor.state.layout.facts
         rails = {port: rail_at(facts[slot.host], slot) for port, slot in slots.items()}
         rates = Counter((port.rail, rail.port.gbps) for port, rail in rails.items() if rail)
@@ -89,7 +91,7 @@ class PairTests:
                 self.causes[key] = cause
 
     def counts_retransmissions(self, port: Port) -> bool:
-        return not self._counters.get(port, {}).keys().isdisjoint(RETRANSMISSIONS)
+        return port not in self._unread and not self._counters.get(port, {}).keys().isdisjoint(RETRANSMISSIONS)
 
     def _run(self, checks: Mapping[Pair, str]) -> dict[Pair, Results]:
         """Runs each pair's check. Under `--repeat`, a pair's first failure stands."""
@@ -139,7 +141,8 @@ class PairTests:
             counters = msgpack.decode(done.answer, type=Counters) if done.result.outcome == "pass" else {}
             for port in own:
                 before, now = self._counters.get(port, {}), counters.get(port.part, {})
-                self._counters[port] = now
+                self._counters[port] = now or before
+                (self._unread.discard if now else self._unread.add)(port)
                 if sent_again(before, now):
                     resent.add(port)
                 risen = counter_findings({port.part: dict(before)}, {port.part: now})

@@ -7,12 +7,9 @@ from functools import cached_property, partial
 from itertools import chain, groupby, zip_longest
 from typing import TypeVar
 
-from hva.fleet.matrix import Pair, PairMatrix, PairResult, Port, by_rail
+from hva.fleet.matrix import REFERENCES, Pair, PairMatrix, PairResult, Port, by_rail
 
 T = TypeVar("T")
-# How many reference ports a suspect is tested with. Two are enough to blame it. Where the switches are unknown, its
-# neighbour on one side may be behind another switch, and the third is the one on its other side.
-REFERENCES = 3
 # Two ports that fail with each other this often, and never pass, have a dead path between them.
 _PATH_FAILURES = 4
 # A pool is a sorted list of positions on the rail. There is one for each group, and under None one for all.
@@ -103,7 +100,9 @@ class PartnerPicker:
             references = self._expected_references(port)
             partner = self._former_partner(port, failed) or self._reference(port, references, failed)
             self._round.add(port, partner)
-            if len(references) < 2 or not any(map(port.is_beside, references)):
+            if len(references) < (REFERENCES if port in matrix.last_pass else 2) or not any(
+                map(port.is_beside, references)
+            ):
                 alone.append(port)
         alone = [port for port in alone if blindly and (port in matrix.last_pass or not self._has_usable(port.group))]
         pools = self._pools(alone) if alone else {}
@@ -160,7 +159,7 @@ class PartnerPicker:
         for port in self._free(near_only):
             opposite = (self._position[port] + len(self._ports) // 2) % len(self._ports)
             distant = partial(self._are_distant, port)
-            self._round.add(port, self._take(self._healthy_pools[None], port, self._met(port), opposite, distant))
+            self._round.add(port, self._take(self._distant_pool(port), port, self._met(port), opposite, distant))
         for port in self._free(with_one):
             self._round.add(port, self._take(self._healthy_pools[None], port, self._met(port)))
 
@@ -246,6 +245,12 @@ class PartnerPicker:
         # A partner whose host was lost has no position.
         return other in position and (position[other] < half) != (position[port] < half)
 
+    def _distant_pool(self, port: Port) -> list[int]:
+        """Returns the healthy ports to search for a distant one. Half a rail would be too many to pass over."""
+        if self._grouped:
+            return self._healthy_pools[None]
+        return self._healthy_halves[self._position[port] < len(self._ports) // 2]
+
     def _met(self, port: Port) -> set[Port]:
         return {each.partner for each in self._matrix.results[port]}
 
@@ -259,6 +264,12 @@ class PartnerPicker:
     @cached_property
     def _healthy_pools(self) -> _Pools:
         return self._pools(self._healthy)
+
+    @cached_property
+    def _healthy_halves(self) -> tuple[list[int], list[int]]:
+        pool = self._healthy_pools[None]
+        middle = bisect_left(pool, len(self._ports) // 2)
+        return pool[:middle], pool[middle:]
 
     @cached_property
     def _unconfirmed_pools(self) -> _Pools:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from hva.fleet.matrix import Pair, PairMatrix, Port, by_rail, failing_ports, intermittent_ports
-from hva.fleet.partners import REFERENCES, PartnerPicker, Round, all_pairs_rounds, cross_rail_rounds, opening_rounds
+from hva.fleet.matrix import REFERENCES, Pair, PairMatrix, Port, by_rail, failing_ports, intermittent_ports
+from hva.fleet.partners import PartnerPicker, Round, all_pairs_rounds, cross_rail_rounds, opening_rounds
 from hva.measure.shortfalls import slow_below
 from hva.model.fleet import DIRECTIONS, Direction, Flow
 

@@ -58,7 +58,9 @@ class SweepResult:
     def runs_of(self, step: Step) -> tuple[Step, Runs]:
         """Returns the step on the ports that took part, and their results. Only a port that is blamed has failed."""
         check, results = step.spec.id, {}
-        blamed = {port: self._explained(check, each)[0] for each in self.attributions[check] for port in each.ports}
+        blamed: dict[Port, Finding] = {}
+        for each in self.attributions[check]:
+            blamed |= dict.fromkeys(each.ports, self._explained(check, each)[0])
         for port, slot in self._slots.items():
             if slot not in step.decisions or not step.decisions[slot].runs:
                 continue

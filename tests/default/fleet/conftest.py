@@ -20,6 +20,7 @@ def sweep(monkeypatch):
     """Runs a fleet of hosts with these facts. Only discovery, the catalogue and the workers are made up."""
 
     def sweep(*hosts, per_host=None, mute=None, rounds=99, specs=(PAIR,), unmet=no_nic, session=None, **more):
+        flags = SweepFlags({}, all_pairs=more.pop("all_pairs", False))
         facts = {f"n{number}": replace(each, name=f"n{number}") for number, each in enumerate(hosts)}
         ranks = {"ranks": len(facts) * (per_host or 1), "ranks_per_host": per_host or 1, "rank_per_nic": not per_host}
         settings = Settings(
@@ -35,7 +36,7 @@ def sweep(monkeypatch):
             lacks = {(spec.id, slot): why for spec in specs for slot in layout.slots if (why := unmet(spec, slot))}
             return Reservation(layout, Remarks(), lacks)
 
-        options = dataclasses.replace(fleet_options(settings, SweepFlags({})), reserve=reserve)
+        options = dataclasses.replace(fleet_options(settings, flags), reserve=reserve)
         return path.run(settings, options, Console(Terminal(StringIO()), quiet=True), lambda *_: None).report
 
     return sweep

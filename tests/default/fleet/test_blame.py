@@ -1,5 +1,7 @@
 """The real planner and blame, over simulated outcomes."""
 
+import cProfile
+import pstats
 import random
 from itertools import combinations
 
@@ -95,6 +97,19 @@ def test_all_pairs_meet_once(hosts, rounds):
     ports = ports_of(hosts, rails=2)
     sweep = swept(ports, with_faults({}), all_pairs=True)
     assert (sweep.round_count, sweep.pair_count) == (rounds, hosts * (hosts - 1))
+
+
+@pytest.mark.parametrize("leaf", [0, 8])
+@pytest.mark.parametrize("share", [0.49, 1])
+def test_the_work_grows_no_faster_than_the_fleet_when_much_of_a_rail_is_dead(share, leaf):
+    def calls(hosts):
+        ports = ports_of(hosts, leaf=leaf)
+        faults = dict.fromkeys(ports[-int(hosts * share) :], ("lost", "sr"))
+        with cProfile.Profile() as profile:
+            parts_of(swept(ports, with_faults(faults)))
+        return pstats.Stats(profile).total_calls
+
+    assert calls(512) < 5 * calls(128)
 
 
 def test_a_host_is_named_when_all_its_ports_fail():

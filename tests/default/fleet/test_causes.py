@@ -127,3 +127,30 @@ def test_loss_that_could_not_be_looked_for_is_listed(sweep):
         sweep(WHOLE, WHOLE, session=Scripted).fleet.untested["packet loss: hva found no counter of it"]
         == "n[0-1]/mlx5_0,mlx5_1"
     )
+
+
+def unreadable(session, failing):
+    """Each host's reading number `failing` fails. The first is the run's, and the second precedes round 1."""
+
+    class Unreadable(session):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.readings = Counter()
+
+        def _read(self, job):
+            self.readings[job.slot.host] += bool(job.task.ports)
+            return JobResult(0, Result("fail")) if self.readings[job.slot.host] == failing else super()._read(job)
+
+    return Unreadable
+
+
+@pytest.mark.parametrize("failing", [1, 2, 3])
+def test_a_reading_of_the_counters_that_fails_hides_no_loss(sweep, failing):
+    lossy = fabric(fails=False, rises=resends, seen={"retransmission": "loses many"})
+    report = sweep(*4 * [WHOLE], session=unreadable(lossy, failing))
+    assert any(BAD in part and cause == "packet-loss" for part, cause in errors(report))
+
+
+def test_ports_whose_last_reading_failed_are_listed(sweep):
+    untested = sweep(WHOLE, WHOLE, session=unreadable(fabric(()), 3)).fleet.untested
+    assert untested["packet loss: hva found no counter of it"] == "n[0-1]/mlx5_0,mlx5_1"

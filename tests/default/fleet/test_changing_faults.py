@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 
 import pytest
 from hypothesis import given, settings
@@ -25,6 +26,12 @@ class Fault:
     down: tuple[bool, ...] = ()
     # Its host counts the times that its link goes down.
     counted: bool = False
+    # If given, it is down only in tests with these partners: the coincidence that most makes them look bad.
+    only_with: frozenset = frozenset()
+
+    @property
+    def is_intermittent(self):
+        return bool(self.down) and not self.counted
 
 
 class Fabric:
@@ -41,7 +48,7 @@ class Fabric:
             number, fault = self._transfers[port], self.faults.get(port)
             self._transfers[port] += 1
             down = fault and (not fault.down or fault.down[number % len(fault.down)])
-            if down and way in fault.ways and number >= fault.lifetime:
+            if down and way in fault.ways and number >= fault.lifetime and partner in (fault.only_with or [partner]):
                 flow = fault.flow
                 self.spoiled.setdefault(port, set()).add(partner)
                 self._fell |= {port} if fault.counted else set()
@@ -72,21 +79,46 @@ WAYS = st.sampled_from(["s", "r", "sr"])
 LASTING = st.builds(Fault, st.sampled_from(["lost", "large-lost", "corrupt", "lossy"]), WAYS, st.integers(0, 12))
 PATTERNS = st.lists(st.booleans(), min_size=2, max_size=24).map(tuple)
 FLAPPING = st.builds(Fault, down=PATTERNS, counted=st.just(True))
-# Only the pair tests can show these. Several on one rail could fail with a healthy port alone, and so frame it.
-UNCOUNTED = st.builds(Fault, st.sampled_from(["lost", "lossy"]), WAYS, down=PATTERNS)
+# Only the pair tests can show these. One that is seldom down looks healthy, and so serves as a reference port.
+SELDOM = st.sets(st.integers(0, 11), min_size=1, max_size=3).map(lambda at: tuple(n // 2 in at for n in range(96)))
+UNCOUNTED = st.builds(Fault, st.sampled_from(["lost", "lossy"]), WAYS, down=PATTERNS | SELDOM)
 
 
 @st.composite
 def fleets(draw):
-    """Any number of ports are dead, lossy, dying or flapping, and one on each rail may be so only now and then."""
+    """Any number of ports are dead, lossy, dying or flapping, and two on each rail may be so only now and then."""
     rails = draw(st.integers(1, 2))
-    ports = ports_of(draw(st.integers(2, 20)), rails, leaf=draw(st.sampled_from([0, 0, 1, 2, 3, 8])))
+    ports = ports_of(
+        draw(st.integers(2, 8) | st.integers(2, 40)), rails, leaf=draw(st.sampled_from([0, 0, 1, 2, 3, 8]))
+    )
     faults = draw(
         st.dictionaries(st.sampled_from(ports), LASTING | FLAPPING, max_size=draw(st.sampled_from([1, 3, 40])))
     )
     for rail in range(rails):
-        faults |= draw(st.dictionaries(st.sampled_from(ports[rail::rails]), UNCOUNTED, max_size=1))
+        on_rail = st.sampled_from(ports[rail::rails])
+        victims = draw(st.frozensets(on_rail, max_size=2))
+        for port, fault in draw(
+            st.dictionaries(on_rail, UNCOUNTED, min_size=draw(st.integers(0, 2)), max_size=2)
+        ).items():
+            faults[port] = replace(fault, only_with=victims)
     return ports, faults
+
+
+def lacks_a_third_reference(port, faults, matrix):
+    """Returns whether its rail has two intermittent ports, and no healthy one besides it that has ever passed."""
+    intermittent = [each for each, fault in faults.items() if fault.is_intermittent and each.rail == port.rail]
+    passed = {each for each in matrix.last_pass if each.rail == port.rail}
+    return len(intermittent) == 2 and not passed - {port, *faults}
+
+
+def assert_no_healthy_part_is_blamed_alone(found, ports, fabric, matrix):
+    for each, named in zip(found, named_by(found, ports), strict=True):
+        assert each.pairs, each.finding
+        assert any(part.kind in ("nic", "host") for part in each.finding.parts), each.finding
+        excused = {port for port in each.ports if lacks_a_third_reference(port, fabric.faults, matrix)}
+        assert excused or named & fabric.spoiled.keys(), each.finding
+        if [part.kind for part in each.finding.parts] == ["host"]:
+            assert set(each.ports) <= fabric.spoiled.keys() | excused, each.finding
 
 
 @settings(max_examples=400, deadline=None)
@@ -95,16 +127,13 @@ def test_no_healthy_part_is_blamed_alone_and_no_bad_port_is_missed(fleet, seed, 
     ports, faults = fleet
     fabric = Fabric(faults)
     schedule, found = fabric.sweep(ports, seed=seed, all_pairs=all_pairs and len(ports) < 12)
-    for each, named in zip(found, named_by(found, ports), strict=True):
-        assert named & fabric.spoiled.keys(), each.finding
-        assert any(part.kind in ("nic", "host") for part in each.finding.parts), each.finding
-        if [part.kind for part in each.finding.parts] == ["host"]:
-            assert named <= fabric.spoiled.keys(), each.finding
-    # A brief failure with a partner that is bad too looks just like the partner's own.
+    assert_no_healthy_part_is_blamed_alone(found, ports, fabric, schedule.matrix)
+    # A brief failure with a partner that has failed too looks just like the partner's own.
     shown = {
         port
         for port, partners in fabric.spoiled.items()
-        if not faults[port].down or faults[port].counted or partners - faults.keys()
+        if not faults[port].is_intermittent
+        or any(not lacks_a_third_reference(each, faults, schedule.matrix) for each in partners - fabric.spoiled.keys())
     }
     dead = {port for port, fault in faults.items() if not fault.lifetime and not fault.down}
     # The report lists a port as not tested if its only partners had their links go down.
@@ -135,6 +164,24 @@ def test_a_port_that_keeps_flapping_is_named_alone_without_any_counter(hosts, le
         assert [each.finding.part for each in found] == [str(port)]
 
 
+@pytest.mark.parametrize(("hosts", "leaf"), [(4, 0), (6, 0), (6, 3)])
+@pytest.mark.parametrize("down", [(True,), (True, True, False, False), (False, False, True, True)])
+def test_two_ports_that_fail_only_with_one_healthy_port_put_no_blame_on_it_alone(hosts, leaf, down):
+    ports = ports_of(hosts, leaf=leaf)
+    for victim in ports:
+        for two in combinations([port for port in ports if port != victim], 2):
+            fabric = Fabric(dict.fromkeys(two, Fault(down=down, only_with=frozenset([victim]))))
+            schedule, found = fabric.sweep(ports)
+            assert_no_healthy_part_is_blamed_alone(found, ports, fabric, schedule.matrix)
+
+
+def test_two_of_four_ports_that_die_in_mid_sweep_are_each_named_alone():
+    ports = ports_of(4)
+    for two in combinations(ports, 2):
+        _, found = Fabric(dict.fromkeys(two, Fault(lifetime=2))).sweep(ports)
+        assert [each.finding.part for each in found] == list(map(str, two))
+
+
 def test_one_brief_failure_names_both_ports_unless_a_counter_shows_whose_link_fell():
     ports, once = ports_of(4), (True,) + (False,) * 99
     [both] = Fabric({ports[1]: Fault(down=once)}).sweep(ports)[1]
@@ -155,7 +202,5 @@ def test_a_port_that_dies_between_rails_is_no_missing_route():
 def test_a_host_that_is_lost_in_any_round_puts_no_blame_on_healthy_ports(fleet, host, lost_in):
     ports, faults = fleet
     fabric = Fabric(faults)
-    _, found = fabric.sweep(ports, losses={lost_in: [f"n{host}"]})
-    for each, named in zip(found, named_by(found, ports), strict=True):
-        assert named & fabric.spoiled.keys(), each.finding
-        assert each.pairs, each.finding
+    schedule, found = fabric.sweep(ports, losses={lost_in: [f"n{host}"]})
+    assert_no_healthy_part_is_blamed_alone(found, ports, fabric, schedule.matrix)

@@ -40,9 +40,9 @@ def test_withheld_gpus_and_hosts_without_a_rank_are_listed_and_not_blamed(sweep)
     assert report.fleet.untested["-n leaves no rank there"] == "n3"
 
 
-@pytest.mark.parametrize(("rounds", "exclude"), [(2, ""), (3, "n0")])
+@pytest.mark.parametrize(("rounds", "exclude"), [(3, ""), (4, "n0")])
 def test_a_sweep_that_is_cut_short_keeps_the_parts_that_it_has_singled_out(sweep, rounds, exclude):
-    report = sweep(*8 * [WHOLE], mute="n0", rounds=rounds)
+    report = sweep(*8 * [WHOLE], mute="n0", rounds=rounds, all_pairs=True)
     assert (report.stopped, report.fleet.exclude, report.tests[0].status) == ("time is up", exclude, "fail")
 
 
