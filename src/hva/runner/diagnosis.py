@@ -37,10 +37,10 @@ class _Dead(NamedTuple):
 
 
 class Diagnosis:
-    """One for a session. It only ever adds findings to checks that fail the gate, so it changes no verdict."""
+    """The diagnosis of one run. It only adds findings to checks that fail the gate, so it changes no verdict."""
 
     def __init__(self, session: Session, layout: Layout, most: float = math.inf) -> None:
-        """It narrows down the `most` first failures."""
+        """Prepares to narrow down the `most` first failures."""
         self._cases_left = most
         self._session, self._layout = session, layout
         self._enabled = session.settings.config.diagnose and session.settings.sysroot is None
@@ -49,26 +49,26 @@ class Diagnosis:
         self._has_reproduced = False
 
     def runs_of(self, step: Step) -> Iterator[Runs]:
-        """As `steps.runs_of`, with the findings that explain each failure. What needs a dead part fails at once."""
+        """Runs a step, and adds the findings that explain each failure. What needs a dead part fails at once."""
         spec = step.spec
-        doomed = self._doomed(spec, step.slots)
-        settled = {**doomed, **self._unstarted(step)}
+        blocked = self._blocked(spec, step.slots)
+        settled = {**blocked, **self._unstarted(step)}
         explained: dict[RankSlot, Conclusion] = {}
         # A second run comes before the experiments, so that its worker is fresh, unless they have found a fault before.
         repeating = self._session.settings.repeat > 1
         early = repeating or self._has_reproduced
-        hopeful = [slot for slot in step.slots if slot not in doomed]
+        hopeful = [slot for slot in step.slots if slot not in blocked]
         for runs in map(self._with_own_limits, runs_of(self._session, spec, hopeful)):
             yield _with(runs, settled, explained)  # An interrupt during the experiments must not lose the result.
-            if early and not explained and (explained := self._surprises(step, runs)):
+            if early and not explained and (explained := self._unexpected_failures(step, runs)):
                 yield _with(runs, settled, explained)
                 if not repeating and all(each.reproduced for each in explained.values()):
                     return
         if not explained:
-            yield _with(runs, settled, self._surprises(step, runs))
+            yield _with(runs, settled, self._unexpected_failures(step, runs))
 
     def _with_own_limits(self, runs: Runs) -> Runs:
-        """Where a limit of hva's process explains a failure, nothing that the check concluded from it stands."""
+        """Replaces a failure's findings where a limit of hva's process explains it."""
         if not runs.failed:
             return runs
         worst = dict(runs.worst)
@@ -77,8 +77,8 @@ class Diagnosis:
                 worst[slot] = replace(worst[slot], findings=(limit,))
         return Runs(worst, runs.count, runs.failed)
 
-    def _surprises(self, step: Step, runs: Runs) -> dict[RankSlot, Conclusion]:
-        """A known failure has its explanation in the policy."""
+    def _unexpected_failures(self, step: Step, runs: Runs) -> dict[RankSlot, Conclusion]:
+        """Diagnoses the failures, unless they are known ones: the policy explains those."""
         if any(step.decisions[slot].check_class != "must_pass" for slot in _failed(runs.worst)):
             return {}
         return self._conclude(step.spec, runs.worst)
@@ -211,22 +211,22 @@ class Diagnosis:
                 steps[number] = next_step(case)
         return [step for step in steps if isinstance(step, Conclusion)]
 
-    def _doomed(self, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Result]:
-        doomed = {}
+    def _blocked(self, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Result]:
+        blocked = {}
         for use, parts, why in self._dead:
             hit = [slot for slot in slots if use in spec.uses and _part(self.end_of(slot), use) in parts]
             if use == "path" and not (len(hit) == 2 and "traffic" in spec.uses):
                 continue
             reason = f"not run, because of {why.cause} at {why.part}"
             for slot in hit[-1:] if use == "path" else hit:
-                doomed[slot] = Result(
+                blocked[slot] = Result(
                     "fail", reason, slot.rank, device_name(spec, slot), symptom="blocked", findings=(why,)
                 )
-        for group in groups_of(spec, slots) if doomed else ():
-            if first := next(filter(None, map(doomed.get, group)), None):
-                others = (slot for slot in group if slot not in doomed)
-                doomed |= {slot: Result("fail", first.reason, slot.rank, failed_by="partner") for slot in others}
-        return doomed
+        for group in groups_of(spec, slots) if blocked else ():
+            if first := next(filter(None, map(blocked.get, group)), None):
+                others = (slot for slot in group if slot not in blocked)
+                blocked |= {slot: Result("fail", first.reason, slot.rank, failed_by="partner") for slot in others}
+        return blocked
 
 
 def _observed(done: Sequence[JobResult]) -> Observation:
@@ -244,12 +244,12 @@ def _failed(results: Mapping[RankSlot, Result]) -> list[RankSlot]:
 
 
 def _secondary(result: Result) -> bool:
-    """A rank that only lost its partner, or timed out waiting for it, says nothing of the cause."""
+    """Tells whether a rank only lost its partner, or timed out waiting for it. That says nothing of the cause."""
     return result.failed_by == "partner" or result.call.startswith(AWAITING)
 
 
 def _needs_no_diagnosis(failure: Result) -> bool:
-    """The check has named the cause itself, its host was lost, or its own code has a bug."""
+    """Tells whether the check has named the cause itself, its host was lost, or its own code has a bug."""
     return bool(failure.findings) or failure.synth == "missing" or failure.failed_by == "exception"
 
 
