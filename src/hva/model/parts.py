@@ -23,7 +23,7 @@ class Part(Struct, frozen=True, omit_defaults=True):
     device: str = ""
     # What a repair ticket calls it, such as `GUID a088:c203:0000:0003`. The report fills it in.
     serial: str = ""
-    members: tuple["Part", ...] = ()
+    members: "tuple[Part, ...]" = ()
 
     def __str__(self) -> str:
         match self.kind:
