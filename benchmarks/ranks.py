@@ -21,17 +21,25 @@ usage = resource.getrusage(resource.RUSAGE_SELF)
 print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=open(log, "a"))
 sys.exit(code)
 """
+# Prints a barrier's seconds, and the CPU seconds of rank 0 and its ancestors, through which every message passes.
 BARRIERS = """
-import time
+import os, re, time
 from hva import World, check
+
+def cpu_of_the_relay():
+    pid, total = os.getpid(), 0
+    for _ in range(4):
+        total += int(open(f"/proc/{pid}/schedstat").read().split()[0]) / 1e9
+        pid = re.search(r"PPid:\\s*(\\d+)", open(f"/proc/{pid}/status").read())[1]
+    return total
 
 @check(category="site/barrier", timeout_s=600)
 def barriers(world: World):
     world.barrier()
-    started = time.perf_counter()
+    started, cpu = time.perf_counter(), cpu_of_the_relay()
     for _ in range(100):
         world.barrier()
-    print((time.perf_counter() - started) / 100)
+    print((time.perf_counter() - started) / 100, (cpu_of_the_relay() - cpu) / 100)
 """
 
 
@@ -60,16 +68,17 @@ def _barriers() -> Iterator[str]:
         checks, report = Path(name, "barriers.py"), Path(name, "report.json")
         checks.write_text(BARRIERS)
 
-        def seconds(ranks: int) -> float:
+        def seconds(ranks: int) -> list[float]:
             command(HVA, "-n", ranks, "--checks", checks, "--filter", "barriers", "--report", report)()
-            return float(json.loads(report.read_text())["tests"][0]["results"][0]["output"])
+            return list(map(float, json.loads(report.read_text())["tests"][0]["results"][0]["output"].split()))
 
         few, many = in_turns(partial(seconds, FEW), partial(seconds, MANY), rounds=8)
     for ranks, samples in ((FEW, few), (MANY, many)):
-        yield figure(f"a World barrier of {ranks} ranks", statistics.median(samples) * 1e3, "ms")
+        yield figure(f"a World barrier of {ranks} ranks", statistics.median(wall for wall, _ in samples) * 1e3, "ms")
     # Each rank but the first sends one message, and receives one.
-    per_rank = [each / (MANY - 1) for each in many], [each / (FEW - 1) for each in few]
-    yield ratio_figure(f"a barrier's time for each further rank, {MANY} / {FEW} ranks", *per_rank, at_most=1)
+    for column, what in enumerate(("wall time", "CPU time in the relay")):
+        per_rank = [each[column] / (MANY - 1) for each in many], [each[column] / (FEW - 1) for each in few]
+        yield ratio_figure(f"a barrier's {what} for each further rank, {MANY} / {FEW}", *per_rank, at_most=1)
 
 
 def _run_of(folder: Path, ranks: int) -> Callable[[], object]:

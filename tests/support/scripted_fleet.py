@@ -13,7 +13,7 @@ PAIR = CheckSpec(
     id=HOST_MEMORY_CHECK,
     category="fleet/pair",
     parts=("nic",),
-    uses=frozenset({"nic", "path", "traffic"}),
+    uses=("nic", "path", "traffic"),
     group="pair",
 )
 WHOLE = node(gpus=2).facts()

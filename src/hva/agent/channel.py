@@ -25,7 +25,8 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 @cache
-def _decoder(kinds: Any) -> Callable[[bytes | bytearray], Any]:
+def decoder_of(kinds: Any) -> Callable[[bytes | bytearray], Any]:
+    """Returns the decoder of these messages. It is made once, and a fork inherits it."""
     return msgspec.msgpack.Decoder(kinds).decode
 
 
@@ -45,7 +46,7 @@ class Channel:
         """Starts to read. With `skip_noise`, bytes between messages are no error."""
         self._loop = loop
         self._source, self._sink = descriptors
-        self._decode = _decoder(kinds)
+        self._decode = decoder_of(kinds)
         self._on_message, self._on_end = on_message, on_end
         self._incoming, self._outgoing = bytearray(), bytearray()
         self._skip_noise = skip_noise

@@ -1,5 +1,6 @@
 """A small event loop over descriptors. asyncio can't be used in a process that forks, and is slow to import."""
 
+import math
 import os
 import select
 import signal
@@ -10,7 +11,7 @@ from signal import Signals
 
 class Loop:
     def __init__(self) -> None:
-        self._poll = select.poll()
+        self._poll: select.poll | select.epoll = select.poll()
         self._callbacks: dict[int, dict[int, Callable[[], None]]] = {}
         # The last of the signals being caught that arrived.
         self.caught: Signals | None = None
@@ -18,13 +19,16 @@ class Loop:
     def watch(self, descriptor: int, event: int, callback: Callable[[], None] | None) -> None:
         """Calls back whenever the descriptor is ready for POLLIN or POLLOUT. None stops that."""
         callbacks = self._callbacks.setdefault(descriptor, {})
+        before = sum(callbacks)
         if callback:
             callbacks[event] = callback
         else:
             callbacks.pop(event, None)
-        self._poll.register(descriptor, sum(callbacks))
-        if not callbacks:
-            self._poll.unregister(descriptor)
+        if callbacks and sum(callbacks) != before:
+            (self._poll.modify if before else self._poll.register)(descriptor, sum(callbacks))
+        elif not callbacks:
+            if before:
+                self._poll.unregister(descriptor)
             del self._callbacks[descriptor]
 
     def turn(self, timeout_s: float | None) -> None:
@@ -63,3 +67,17 @@ class Loop:
             self.watch(awake, select.POLLIN, None)
             os.close(awake)
             os.close(wake)
+
+
+class WorkerLoop(Loop):
+    """The pipes and sockets of a host's workers, served from another loop. A turn costs the same however many wait.
+
+    It uses epoll, which `Loop` can't: that refuses files, and a standard stream may be one.
+    """
+
+    def __init__(self, outer: Loop) -> None:
+        super().__init__()
+        self._poll = epoll = select.epoll()
+        outer.watch(epoll.fileno(), select.POLLIN, lambda: self.turn(0))
+        # No worker's deadline is earlier than this.
+        self.due = math.inf

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hva.agent.channel import Channel
 from hva.agent.fork_server import ForkServer
-from hva.agent.loop import Loop
+from hva.agent.loop import WorkerLoop
 from hva.agent.processes import DEATH_WAIT_S, Capture, describe_exit
 from hva.agent.worker import AWAITING, partner_ended
 from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
@@ -25,9 +25,13 @@ class WorkerMonitor:
     """Starts a worker and watches it. Each job that it is given ends in exactly one `JobResult`, passed to `report`."""
 
     def __init__(
-        self, loop: Loop, fork_server: ForkServer, grace_s: float, report: Callable[[JobResult | PeerMessage], None]
+        self,
+        loop: WorkerLoop,
+        fork_server: ForkServer,
+        grace_s: float,
+        report: Callable[[JobResult | PeerMessage], None],
     ) -> None:
-        self._grace_s, self._report = grace_s, report
+        self._loop, self._grace_s, self._report = loop, grace_s, report
         self.job: Job | None = None
         # Whether the worker can take another job.
         self.usable = True
@@ -190,3 +194,4 @@ class WorkerMonitor:
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         self.deadline, self._at_deadline = time.monotonic() + seconds, action
+        self._loop.due = min(self._loop.due, self.deadline)

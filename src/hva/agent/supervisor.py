@@ -8,10 +8,10 @@ from importlib import import_module
 from msgspec.structs import replace
 
 from hva.agent import catalogue, processes, worker
-from hva.agent.channel import BEATS_PER_TIMEOUT, Channel
+from hva.agent.channel import BEATS_PER_TIMEOUT, Channel, decoder_of
 from hva.agent.fork_server import ForkServer
 from hva.agent.locks import DeviceLocks
-from hva.agent.loop import Loop
+from hva.agent.loop import Loop, WorkerLoop
 from hva.agent.monitor import WorkerMonitor
 from hva.model.errors import UsageError
 from hva.model.messages import (
@@ -25,6 +25,7 @@ from hva.model.messages import (
     PeerMessage,
     Setup,
     ToSupervisor,
+    ToWorker,
 )
 from hva.model.settings import Settings
 from hva.version import VERSION
@@ -56,7 +57,7 @@ def supervise(descriptors: tuple[int, int], deadline: float = math.inf) -> str |
 
 class _Supervisor:
     def __init__(self, loop: Loop, descriptors: tuple[int, int], locks: DeviceLocks) -> None:
-        self._loop, self._locks = loop, locks
+        self._loop, self._workers, self._locks = loop, WorkerLoop(loop), locks
         self._launcher = Channel(loop, descriptors, ToSupervisor, self._on_message, self._on_hang_up)
         self._settings = Settings()
         self._problem: str | None = "the launcher turned this host away: check its -hosts, and its version"
@@ -78,11 +79,11 @@ class _Supervisor:
                 return f"ended by {self._loop.caught.name}"
             if now >= deadline:
                 return "its --deadline-sec has passed"
-            due = min((monitor.deadline for monitor in self._watched()), default=math.inf)
-            self._loop.turn(min(deadline, self._next_beat, due) - now)
-            if due <= (later := time.monotonic()):
+            self._loop.turn(min(deadline, self._next_beat, self._workers.due) - now)
+            if self._workers.due <= (later := time.monotonic()):
                 for monitor in [monitor for monitor in self._watched() if monitor.deadline <= later]:
                     monitor.expire()
+                self._workers.due = min((monitor.deadline for monitor in self._watched()), default=math.inf)
             self._leaving = [monitor for monitor in self._leaving if not monitor.gone]
             while self._held and not self._leaving:
                 self._obey(self._held.pop(0))
@@ -160,7 +161,7 @@ class _Supervisor:
         if self._fork_server is None or not self._fork_server.alive:
             processes.kill_children()  # The workers of a fork server that died are now ours.
             self._fork_server = _start_fork_server(self._loop, self._settings)
-        monitor = WorkerMonitor(self._loop, self._fork_server, self._settings.config.kill_grace_s, self._report)
+        monitor = WorkerMonitor(self._workers, self._fork_server, self._settings.config.kill_grace_s, self._report)
         if self._brief:
             monitor.tell(self._brief)
         return monitor
@@ -172,6 +173,7 @@ def _start_fork_server(loop: Loop, settings: Settings) -> ForkServer:
     def prepare() -> None:
         nonlocal load_error
         catalogue.load_builtin()
+        decoder_of(ToWorker)
         if (settings.backend or "").startswith("sim-"):
             import_module("hva.drivers.gpu.sim.host")  # Once, and not in every worker. Importing it opens no device.
         try:

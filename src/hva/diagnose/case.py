@@ -95,7 +95,7 @@ class Case:
 
 def unstarted_case(spec: CheckSpec, unmet: Unmet, end: End) -> Case:
     """Returns the case of a check that could not start, about the one device whose need is broken."""
-    uses = spec.uses & {"gpu", "nic"}
+    uses = frozenset(spec.uses) & {"gpu", "nic"}
     if len(uses) == 2:
         uses -= {"nic" if unmet.of_the_gpu else "gpu"}
     return Case(spec, uses, [unmet.as_result()], [end], started=False)

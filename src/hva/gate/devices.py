@@ -25,7 +25,7 @@ def touches_gpu(spec: CheckSpec) -> bool:
 
 
 def _reaches_every_gpu(spec: CheckSpec) -> bool:
-    return spec.scope == "host" or not spec.parts or bool(spec.uses & {"peers", "optional peers"})
+    return spec.scope == "host" or not spec.parts or "peers" in spec.uses or "optional peers" in spec.uses
 
 
 def gpus_used(
@@ -46,7 +46,7 @@ def nics_used(
 ) -> dict[str, set[str]]:
     """Returns the names of the NICs that these checks use, by host."""
     used: dict[str, set[str]] = {host: set() for host in facts}
-    for spec in (spec for spec in specs if spec.uses & {"nic", "optional nic"}):
+    for spec in (spec for spec in specs if "nic" in spec.uses or "optional nic" in spec.uses):
         for slot in slots_for(spec, slots):
             used[slot.host] |= {slot.placement.hca} if slot.placement.hca else set()
             used[slot.host] |= fabric_nics(facts[slot.host], config) if spec.scope == "host" else set()

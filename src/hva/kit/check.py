@@ -83,7 +83,7 @@ def check(
             parts=tuple(dict.fromkeys(fixture.part for fixture in body.fixtures if fixture.part)),
             uses=_uses(body, all_needs, frozenset(uses), group == "pair", sends),
             needs=need_names,
-            gpu_needs=frozenset(each for each in need_names if "gpu" in NEEDS[each].uses),
+            gpu_needs=tuple(each for each in need_names if "gpu" in NEEDS[each].uses),
             faults=tuple(fault.spec for fault in faults),
             known_bugs=tuple(known_bugs),
         )
@@ -93,14 +93,16 @@ def check(
     return register
 
 
-def _uses(body: BoundFunction, needs: Iterable[Need], own: frozenset[Use], paired: bool, sends: bool) -> frozenset[Use]:
+def _uses(
+    body: BoundFunction, needs: Iterable[Need], own: frozenset[Use], paired: bool, sends: bool
+) -> tuple[Use, ...]:
     """Returns what a check works on. Only a fixture gives it a GPU or a NIC: a need merely asks about one."""
     if unknown := own.difference(get_args(Use)):
         raise ValueError(f"uses are among {get_args(Use)}, and {min(unknown)!r} is not")
     uses = {*own, *(fixture.part for fixture in body.fixtures if fixture.part), *(uses_of(needs) - {"gpu", "nic"})}
     if paired and "nic" in uses:
         uses |= {"path", "traffic"} if sends else {"path"}
-    return frozenset(uses)
+    return tuple(sorted(uses))
 
 
 def validate_names(name: str, category: str) -> None:

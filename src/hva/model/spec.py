@@ -101,10 +101,10 @@ class CheckSpec(Struct, frozen=True, kw_only=True):
     # The kinds of device that it works on (`gpu`, `nic`); they name the part in its results.
     parts: tuple[str, ...] = ()
     # It decides which devices are locked for the check, and which rules can explain its failure.
-    uses: frozenset[Use] = frozenset()
+    uses: tuple[Use, ...] = ()
     needs: tuple[str, ...] = ()
     # Those of its needs that ask the GPU.
-    gpu_needs: frozenset[str] = frozenset()
+    gpu_needs: tuple[str, ...] = ()
     faults: tuple[FaultSpec, ...] = ()
     known_bugs: tuple[KnownBug, ...] = ()
 

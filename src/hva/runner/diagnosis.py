@@ -146,7 +146,7 @@ class Diagnosis:
         if failures[0].failed_ports:
             slots = [self._on_port(failures[0].failed_ports[0], slots[0])]
         ends, ticket = [self.end_of(slot) for slot in slots], known_bug(spec, failures, self._layout.api)
-        case = Case(spec, spec.uses, failures, ends, ticket=ticket)
+        case = Case(spec, frozenset(spec.uses), failures, ends, ticket=ticket)
         return case, slots
 
     def _on_port(self, port: str, slot: RankSlot) -> RankSlot:

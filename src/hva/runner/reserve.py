@@ -206,7 +206,7 @@ class Needs:
         self._judged: dict[tuple[str, RankSlot], Unmet | None] = {}
 
     def first_unmet(
-        self, names: Sequence[str], slots: Sequence[RankSlot], gpu_needs: frozenset[str] = frozenset()
+        self, names: Sequence[str], slots: Sequence[RankSlot], gpu_needs: Sequence[str] = ()
     ) -> dict[RankSlot, Unmet]:
         """Returns the first need that each slot lacks, if it lacks any."""
         unmet: dict[RankSlot, Unmet] = {}

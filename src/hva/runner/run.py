@@ -21,7 +21,7 @@ from hva.model.environment import Environment
 from hva.model.errors import CommandError, InterruptError, LaunchError, OutputError
 from hva.model.facts import HostFacts
 from hva.model.parts import Part
-from hva.model.report import Report
+from hva.model.report import Entry, Report
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 from hva.placement.ports import PORT_CAUSES
@@ -131,7 +131,7 @@ def run(settings: Settings, options: Options, console: Console, save: Callable[[
 def _stages(
     session: Session, state: RunState, selected: Specs, options: Options, console: Console
 ) -> Iterator[RunState]:
-    """Yields the state after each stage and each run of a check, so that a run which is cut short loses nothing."""
+    """Yields the state after each stage, so that a run which is cut short loses nothing."""
     console.busy("looking at the machine" if len(session.settings.hosts) == 1 else "looking at the hosts")
     discovery = discover(session)
     yield (state := _after(state, discovery.remarks, layout=Layout(state.settings, discovery.facts)))
@@ -165,19 +165,18 @@ def _execute(
     steps, diagnosis = state.plan.steps, Diagnosis(session, state.layout, options.most_diagnoses)
     counters = CounterMonitor(session, discovery.logs, diagnosis, steps)
     executor = Executor(session, state, diagnosis, console)
-    schedule, stop = options.schedule(executor), None
+    schedule, entries, stop = options.schedule(executor), dict[str, Entry](), None
     try:
         for number, step in enumerate(steps, 1):
             executor.announce(step.spec.id, f"[{number}/{len(steps)}] ")
             entry = None
             for entry in schedule.entries_of(executor.without_lost_hosts(step)):
-                execution = executor.execution({**state.execution.entries, entry.id: entry})
-                yield (state := replace(state, execution=execution))
+                entries[entry.id] = entry
             if entry:
                 console.entry(entry)
     except CommandError as error:
         stop = error
-    conclusion, execution = schedule.conclude(), executor.execution(state.execution.entries)
+    conclusion, execution = schedule.conclude(), executor.execution(entries)
     yield (state := _after(state, conclusion.remarks, execution=execution, sweep=conclusion.sweep))
     if stop:
         raise stop

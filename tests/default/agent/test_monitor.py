@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from hva.agent.channel import Channel
-from hva.agent.loop import Loop
+from hva.agent.loop import Loop, WorkerLoop
 from hva.agent.monitor import WorkerMonitor
 from hva.drivers.call_hooks import CrashRecord
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot, RuntimeGpu
@@ -31,7 +31,7 @@ def time_out(call, *, responds=True):
         worker.crash_record, worker.exit = CrashRecord(crash_record), on_exit
         return SimpleNamespace(signal=signals.append)
 
-    monitor = WorkerMonitor(loop, SimpleNamespace(fork=fork), 2, results.append)
+    monitor = WorkerMonitor(WorkerLoop(loop), SimpleNamespace(fork=fork), 2, results.append)
     monitor.start(Job(RankSlot(rank=0, host="n1", worker_index=0), RunCheck("x"), 30, "reuse", group_size=3))
     worker.crash_record.write(call.encode())
     deadlines = 0
@@ -67,7 +67,7 @@ def worker(monkeypatch):
     """Is on a host with eight GPUs, at time 0, and never dies."""
     monkeypatch.setattr("hva.agent.monitor.time", SimpleNamespace(monotonic=lambda: 0))
     fork_server = SimpleNamespace(fork=lambda *_: SimpleNamespace(signal=lambda number: None))
-    watched = WorkerMonitor(Loop(), fork_server, 2, lambda message: None)
+    watched = WorkerMonitor(WorkerLoop(Loop()), fork_server, 2, lambda message: None)
     watched.tell(HostFactsUpdate(HostFacts(name="here", runtime=GpuRuntime(devices=(RuntimeGpu(name="H100"),) * 8))))
     yield watched
     watched.expire()

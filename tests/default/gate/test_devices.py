@@ -13,7 +13,7 @@ SLOT = RankSlot(rank=0, host="h", worker_index=0, placement=Placement(gpu=1, hca
 
 
 def spec(*parts, uses=(), **more):
-    return CheckSpec(id="c", category="site/a", parts=parts, uses=frozenset((*parts, *uses)), **more)
+    return CheckSpec(id="c", category="site/a", parts=parts, uses=(*parts, *uses), **more)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def on_a_path(nic: Nic, peer: Peer): ...
 
 def uses(body, **options):
     check("declared", category="site/a", **options)(body)
-    return REGISTRY.pop("declared").spec.uses
+    return set(REGISTRY.pop("declared").spec.uses)
 
 
 def test_fixtures_and_needs_say_what_a_check_uses():

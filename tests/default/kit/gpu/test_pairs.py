@@ -37,6 +37,6 @@ def test_a_link_through_the_cpu_is_unknown_where_numa_nodes_are_hidden():
 
 
 def test_the_pairs_of_64_partitions_each_get_the_time_that_those_of_eight_gpus_do():
-    pairs, single = (CheckSpec(id="c", category="gpu/a", uses=uses) for uses in (peer_pairs.uses, frozenset()))
+    pairs, single = (CheckSpec(id="c", category="gpu/a", uses=uses) for uses in (tuple(peer_pairs.uses), ()))
     assert [time_limit(pairs, Settings(), gpus) for gpus in (2, 8, 64)] == [30, 30, 30 * 64 * 63 / 56]
     assert time_limit(single, Settings(), 64) == 30
