@@ -9,7 +9,6 @@ from hva.diagnose.counters import counter_findings
 from hva.diagnose.loss import RETRANSMISSIONS, sent_again
 from hva.fleet.findings import Attribution
 from hva.fleet.matrix import Pair, Port
-from hva.fleet.place import rail_at
 from hva.fleet.planner import PairSchedule, Rate, Side
 from hva.measure.shortfalls import receipt_of
 from hva.model.diagnosis import Counters
@@ -18,6 +17,7 @@ from hva.model.fleet import DIRECTIONS, FLOW_ERRORS, GPU_ERRORS, GPU_MEMORY_CHEC
 from hva.model.messages import Job, ReadCounters
 from hva.model.result import Finding, Result
 from hva.model.spec import CheckSpec
+from hva.placement.fabric import rail_at
 from hva.runner.execute import Executor
 from hva.runner.jobs import check_jobs
 from hva.runner.loss import loss_findings

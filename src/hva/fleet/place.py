@@ -17,7 +17,7 @@ from hva.model.parts import Part
 from hva.model.result import Finding
 from hva.model.settings import Config, Settings
 from hva.model.topology import Topology
-from hva.placement.fabric import NicPort, all_rails, auxiliary_ports, fabric_rails, selection
+from hva.placement.fabric import NicPort, all_rails, auxiliary_ports, fabric_rails, rail_at, selection
 from hva.placement.ports import port_findings
 from hva.placement.rails import fabric_of
 from hva.placement.ranks import place, place_on_each_port, placement_findings
@@ -65,7 +65,7 @@ def place_fleet(hosts: Mapping[str, HostFacts], settings: Settings) -> tuple[Lay
         settings = replace(settings, ranks=rank, ranks_per_host=per_host)
     layout = Layout(settings, {host: facts for host, facts in hosts.items() if host not in refusals}, slots)
     lacking = [
-        *_lacking_ports(layout.facts, settings.config, _used_ports(layout)),
+        *_lacking_ports(layout.facts, settings.config, ports_with_a_rank(layout)),
         *_lacking_gpus(layout.facts, needed),
     ]
     said = {(each.parts, each.cause) for each in lacking}
@@ -74,7 +74,8 @@ def place_fleet(hosts: Mapping[str, HostFacts], settings: Settings) -> tuple[Lay
     return layout, Remarks(findings + lacking, untested=untested)
 
 
-def _used_ports(layout: Layout) -> set[tuple[str, str]]:
+def ports_with_a_rank(layout: Layout) -> set[tuple[str, str]]:
+    """Returns the host and the name of each."""
     own = (slot for slot in layout.slots if not slot.extra_gpu)
     return {(slot.host, str(rail)) for slot in own if (rail := rail_at(layout.facts[slot.host], slot))}
 
@@ -103,12 +104,6 @@ def once_a_device(step: Step) -> Step:
         devices = {"gpu": slot.placement.gpu, "nic": (slot.placement.hca, slot.placement.port)}
         first.setdefault((slot.host, *map(devices.get, step.spec.parts)), slot)
     return Step(step.spec, {slot: step.decisions[slot] for slot in first.values()})
-
-
-def rail_at(facts: HostFacts, slot: RankSlot) -> NicPort | None:
-    nic = facts.topology.nic(slot.placement.hca)
-    port = nic.port(slot.placement.port) if nic else None
-    return NicPort(nic, port) if nic and port else None
 
 
 def gpu_at(facts: HostFacts, slot: RankSlot) -> Part:

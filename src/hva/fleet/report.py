@@ -17,7 +17,7 @@ from hva.fleet.findings import (
 )
 from hva.fleet.matrix import Port, assign_blame, fold_ports
 from hva.fleet.pair_tests import PairTests
-from hva.fleet.place import gpu_at, match_rails, rail_at
+from hva.fleet.place import gpu_at, match_rails, ports_with_a_rank
 from hva.gate.judge import undelivered
 from hva.gate.plan import Plan, Step
 from hva.model.facts import HostFacts, RankSlot
@@ -26,7 +26,7 @@ from hva.model.hosts import fold_hosts
 from hva.model.parts import THE_FABRIC, Part, one_of
 from hva.model.report import Entry, Report
 from hva.model.result import Finding, Result
-from hva.placement.fabric import fabric_rails
+from hva.placement.fabric import fabric_rails, rail_at
 from hva.placement.scope import devices_of
 from hva.runner.execute import Conclusion
 from hva.runner.jobs import Runs, device_name
@@ -153,9 +153,7 @@ class SweepResult:
         sweep, layout = self._sweep, self._layout
         alive = sweep.matrix.results
         healthy = [port for port in alive if port in sweep.matrix.healthy]
-        ranked = {
-            (slot.host, str(rail_at(layout.facts[slot.host], slot))) for slot in layout.slots if not slot.extra_gpu
-        }
+        ranked = ports_with_a_rank(layout)
         paired = {(slot.host, port.nic) for port, slot in self._slots.items()}
         left = [
             ((host, str(rail)), Port(facts.name, str(rail), ""), rail.port.active)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hva.fleet.pair_tests import PairTests
-from hva.fleet.place import once_a_device, place_fleet, ports_of, rail_at, usual_platform
+from hva.fleet.place import once_a_device, place_fleet, ports_of, usual_platform
 from hva.fleet.planner import MOST_ROUNDS, PairSchedule
 from hva.fleet.report import SweepResult, shortened, with_fleet, with_parts
 from hva.fleet.site_pairs import run_site_pairs
@@ -21,6 +21,7 @@ from hva.model.fleet import GPU_MEMORY_CHECK, HOST_MEMORY_CHECK, PAIR_CHECKS
 from hva.model.report import Entry
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
+from hva.placement.fabric import rail_at
 from hva.runner.execute import Conclusion, Executor
 from hva.runner.run import Options
 from hva.runner.state import Remarks

@@ -10,12 +10,13 @@ from itertools import product
 from msgspec.structs import replace
 
 from hva.diagnose.table import finding
-from hva.fleet.place import ports_of, rail_at
+from hva.fleet.place import ports_of
 from hva.gate.judge import reduce_outcomes
 from hva.gate.plan import Step
 from hva.model.facts import RankSlot
 from hva.model.parts import Part, one_of
 from hva.model.result import Result
+from hva.placement.fabric import rail_at
 from hva.runner.execute import Executor
 from hva.runner.jobs import Runs, run_groups
 from hva.runner.report import UNEXPLAINED

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hva.machine.nics import Model
 from hva.machine.pci import card_of, route
+from hva.model.facts import HostFacts, RankSlot
 from hva.model.settings import Config
 from hva.model.topology import PciPath, Port, RdmaNic, Topology
 
@@ -178,3 +179,10 @@ def pair(gpus: Sequence[PciPath | None], rails: Sequence[NicPort]) -> list[Pairi
         turns[names] = turns.get(names, -1) + 1
         pairings.append(Pairing(tied[turns[names] % len(tied)] if tied else None, tied))
     return pairings
+
+
+def rail_at(facts: HostFacts, slot: RankSlot) -> NicPort | None:
+    """Returns the slot's NIC and port, as sysfs describes them."""
+    nic = facts.topology.nic(slot.placement.hca)
+    port = nic.port(slot.placement.port) if nic else None
+    return NicPort(nic, port) if nic and port else None

@@ -21,7 +21,7 @@ from hva.model.messages import Job, JobResult, RunExperiment, WorkerUse
 from hva.model.parts import Part
 from hva.model.result import Finding, Result
 from hva.model.spec import CheckSpec, Unmet, Use
-from hva.placement.fabric import NicPort, all_rails
+from hva.placement.fabric import all_rails, rail_at
 from hva.placement.gids import job_gid
 from hva.runner.jobs import Runs, device_name, runs_of
 from hva.runner.state import Layout
@@ -117,13 +117,12 @@ class Diagnosis:
 
     def end_of(self, slot: RankSlot) -> End:
         facts, placement = self._layout.facts[slot.host], slot.placement
-        nic = facts.topology.nic(placement.hca)
-        port = nic.port(placement.port) if nic else None
+        own = rail_at(facts, slot)
         return End(
             host=facts.name,
-            nic=str(NicPort(nic, port)) if nic and port else placement.hca,
+            nic=str(own) if own else placement.hca,
             gpu=facts.runtime.gpu_name(placement.gpu) if placement.gpu < len(facts.runtime.devices) else None,
-            gid=port.gid(placement.gid_index) if port and port.link_layer == "Ethernet" else None,
+            gid=own.port.gid(placement.gid_index) if own and own.port.link_layer == "Ethernet" else None,
             api=self._layout.api,
         )
 

@@ -1,4 +1,4 @@
-"""Builds every job that the launcher sends: questions for workers, and runs of checks on their groups."""
+"""Sends jobs to the workers: questions, and runs of checks on their groups."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -12,7 +12,7 @@ from hva.kit.verbs.domain import Domain
 from hva.kit.verbs.port import Port, listed_devices
 from hva.machine.files import Root
 from hva.model.spec import Unmet
-from hva.placement.fabric import NicPort, all_rails, fabric_rails, selection
+from hva.placement.fabric import NicPort, all_rails, fabric_rails, rail_at, selection
 from hva.placement.rails import fabric_of
 
 
@@ -34,10 +34,7 @@ def USABLE_NIC(trial: Trial) -> Unmet | None:
 
 def nic_port_of(trial: Trial) -> NicPort | None:
     """Returns the rank's NIC and port, as sysfs describes them."""
-    placement = trial.slot.placement
-    nic = trial.facts.topology.nic(placement.hca)
-    port = nic.port(placement.port) if nic else None
-    return NicPort(nic, port) if nic and port else None
+    return rail_at(trial.facts, trial.slot)
 
 
 def why_port_is_unusable(trial: Trial, nic_port: NicPort, gid_index: int) -> Unmet | None:
