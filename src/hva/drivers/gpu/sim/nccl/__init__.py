@@ -1,0 +1,1 @@
+"""Run collective libraries over the simulated GPU: real NCCL, or a test double."""
