@@ -55,6 +55,7 @@ def execute(body: Callable[[Trial], object], trial: Trial, injector: Injector | 
         findings=tuple(trial.findings),
         gpus=tuple(trial.gpus),
         ports=tuple(trial.ports),
+        route=trial.route,
         metrics=tuple(trial.metrics) if result.outcome == "pass" else (),
         withheld=tuple(dict.fromkeys(trial.withheld)) if result.outcome == "pass" else (),
         faults_fired=injector.fired if injector else 0,

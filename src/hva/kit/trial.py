@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar, cas
 from hva.drivers.call_hooks import CALL_HOOKS, spared
 from hva.inject.injector import active_injector
 from hva.kit.outcomes import remember
+from hva.model.collective import Route
 from hva.model.facts import HostFacts, RankSlot
 from hva.model.metric import Metric
 from hva.model.result import Finding
@@ -83,6 +84,7 @@ class Trial:
     # The ordinals of the GPUs that it has opened, and the ports, as `mlx5_0:1`.
     gpus: set[int] = field(default_factory=set)
     ports: set[str] = field(default_factory=set)
+    route: Route | None = None
     releases: list[Callable[[], object]] = field(default_factory=list)
     _fixtures: dict[type, Any] = field(default_factory=dict)
 
@@ -97,6 +99,11 @@ class Trial:
     def parts(self) -> set[str]:
         """Returns the kinds of device that its fixtures stand for."""
         return {fixture.part for fixture in self._fixtures.values() if fixture.part}
+
+    @property
+    def group(self) -> GroupKind:
+        """Returns the kind of group that its fixtures ask for."""
+        return next((fixture.group for fixture in self._fixtures.values() if fixture.group != "rank"), "rank")
 
     def defer(self, release: Callable[[], object]) -> None:
         """Calls `release` when the check ends, last deferred first. If it raises, the check fails."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hva.model.collective import Route
 from hva.model.metric import Metric
 from hva.model.parts import Part
 
@@ -79,6 +80,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     # The GPUs and ports that it opened. The report counts them, under `exercised`.
     gpus: tuple[int, ...] = ()
     ports: tuple[str, ...] = ()
+    # What NCCL or RCCL used, if the check ran a collective.
+    route: Route | None = None
     # How often an injected fault took effect.
     faults_fired: int = 0
     # The second run of a failed check, in a fresh process.

@@ -1,0 +1,1 @@
+"""NCCL and RCCL: finding the library, its table, and its log."""

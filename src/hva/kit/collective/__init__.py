@@ -1,0 +1,1 @@
+"""What a check of NCCL or RCCL uses."""
