@@ -113,7 +113,7 @@ class Simulator:
         if export is None or not variants.has_symbol(symbol):
             return None
         if symbol not in self._callbacks:
-            self._callbacks.setdefault(symbol, self._callback(symbol, export))
+            self._callbacks.setdefault(symbol, self.callback(symbol, export))
         return ctypes.cast(self._callbacks[symbol], ctypes.c_void_p).value
 
     def outstanding(self) -> list[str]:
@@ -121,7 +121,8 @@ class Simulator:
         with self.driver.lock:
             return [str(resource) for resource in self.driver.resources.values() if resource.owned_by_caller]
 
-    def _callback(self, symbol: str, export: Export) -> Any:
+    def callback(self, symbol: str, export: Export) -> Any:
+        """Returns the function as a C function, which lives as long as the result does."""
         parameters, result = export.prototype()
         returns_pointer = result is ctypes.c_uint64
         outs = [kind if issubclass(kind, Out) else None for kind in parameters]

@@ -34,19 +34,19 @@ def version(driver: Driver, out: Out32) -> None:
 
 
 @cache
-def _error_names(api: Api) -> dict[int, "ctypes.Array[ctypes.c_char]"]:
+def error_names(api: Api) -> dict[int, "ctypes.Array[ctypes.c_char]"]:
     return {status: ctypes.create_string_buffer(name.encode()) for status in Status if (name := status.spelling(api))}
 
 
 @export(hip="hipGetErrorName hipGetErrorString", before_init=True)
 def hip_error_name(driver: Driver, code: Int) -> Address:
-    names = _error_names("hip")
+    names = error_names("hip")
     return ctypes.addressof(names.get(code, names[Status.UNKNOWN]))
 
 
 @export(cuda="cuGetErrorName cuGetErrorString", before_init=True)
 def cuda_error_name(driver: Driver, code: Int, out: Out64) -> None:
-    name = _error_names("cuda").get(code)
+    name = error_names("cuda").get(code)
     out.set(ctypes.addressof(name) if name else 0)
     require(name, f"there is no error {code}")
 

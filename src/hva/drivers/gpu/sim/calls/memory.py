@@ -32,6 +32,7 @@ CU_POINTER_ATTRIBUTE_HOST_POINTER = 4
 CU_POINTER_ATTRIBUTE_BUFFER_ID = 7
 CU_POINTER_ATTRIBUTE_IS_MANAGED = 8
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE = 10
 CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11
 CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12
 
@@ -196,6 +197,7 @@ def one_attribute(driver: Driver, out: Address, number: Int, address: Address) -
         CU_POINTER_ATTRIBUTE_BUFFER_ID: (Out64, region.handle),
         CU_POINTER_ATTRIBUTE_IS_MANAGED: (Out32, region.kind == "managed"),
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: (Out32, _ordinal(driver, region)),
+        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: (Out32, region.kind == "device" and region.freed_by == "free"),
         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: (Out64, region.address),
         CU_POINTER_ATTRIBUTE_RANGE_SIZE: (Out64, region.size),
     }

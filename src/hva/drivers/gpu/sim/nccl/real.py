@@ -1,0 +1,77 @@
+"""Runs a real libnccl over the simulated GPU. See docs/dev/simulator.md."""
+
+import ctypes
+import os
+import re
+from functools import cache
+from typing import Any
+
+from hva.drivers.gpu.sim import simulator
+from hva.drivers.gpu.sim.devices import COUNT, Device, model_of
+from hva.drivers.gpu.sim.library import Export
+from hva.drivers.gpu.sim.nccl import image, nvml, runtime
+from hva.drivers.linux import memory_file
+from hva.drivers.native import address_of
+
+# The runtime's documented calls and those that start a launch; then the variables that NCCL calls NVML through.
+_RUNTIME = re.compile(rb"(cuda[A-Z]\w*|__cudaGetKernel|__cudaPushCallConfiguration)\0")
+_NVML = re.compile(rb"_ZN12_GLOBAL__N_1\d+pfn_(nvml\w+)E\0")
+
+_SETTINGS = {
+    # Copy engines, and no kernel, for the collectives that can do without one.
+    "NCCL_CTA_POLICY": "2",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_MAX_NCHANNELS": "1",
+    # A simulated multicast object can't span processes.
+    "NCCL_NVLS_ENABLE": "0",
+}
+# Soft-RoCE is nowhere in the PCI tree, so NCCL takes it to be far from every GPU.
+_NETWORK_SETTINGS = {"NCCL_NET_GDR_LEVEL": "SYS", "NCCL_CROSS_NIC": "1"}
+
+# The library holds their addresses for as long as the process lives.
+_callbacks: dict[tuple[str, Export], Any] = {}
+
+
+def prepare(host: str, own_node: bool) -> None:
+    """Sets the variables that NCCL needs here, unless they are set. `own_node` says that ranks use the network."""
+    settings = {**_SETTINGS, **(_NETWORK_SETTINGS if own_node else {}), "NCCL_HOSTID": host}
+    for name, value in {**settings, "NCCL_TOPO_FILE": _topology_file(os.getpid())}.items():
+        os.environ.setdefault(name, value)
+
+
+@cache
+def attach(path: str) -> bool:
+    """Points a loaded libnccl at the simulator. Returns False, and changes nothing, if it has no CUDA runtime."""
+    entries = image.symbols(path, _RUNTIME)
+    names = {entry.name for entry in entries}
+    if "cudaGetDevice" not in names:
+        return False
+    release = 12 if "cudaGetDeviceProperties_v2" in names else 13
+    image.redirect({entry: _serve(entry.name, runtime.export_of(entry.name, release)) for entry in entries})
+    for variable in image.symbols(path, _NVML):
+        ctypes.c_uint64.from_address(variable.address).value = _serve(variable.name, nvml.export_of(variable.name))
+    return True
+
+
+def _serve(symbol: str, export: Export) -> int:
+    """Returns the address of a C function for the export. The hundreds of calls that NCCL never makes share one."""
+    key = "the CUDA runtime" if export.function is runtime.refuse else symbol, export
+    if key not in _callbacks:
+        _callbacks[key] = simulator("cuda").callback(*key)
+    return address_of(_callbacks[key])
+
+
+@cache
+def _topology_file(process: int) -> str:
+    """Describes the GPUs, all on one NVSwitch, in a file that ends with the process."""
+    model = model_of("cuda")
+    gpus = "".join(
+        f'<pci busid="{Device("cuda", index).pci_address.lower()}" class="0x030200" vendor="0x10de" device="0x2330"'
+        ' subsystem_vendor="0x10de" subsystem_device="0x16c1" link_speed="32.0 GT/s PCIe" link_width="16">'
+        f'<gpu dev="{index}" sm="{model.major}{model.minor}">'
+        '<nvlink target="fffffff:ff:ff.0" count="18" tclass="0x068000"/></gpu></pci>'
+        for index in range(COUNT)
+    )
+    descriptor = memory_file("hva-nccl-topology")
+    os.write(descriptor, f'<system version="1"><cpu numaid="0">{gpus}</cpu></system>\n'.encode())
+    return f"/proc/{process}/fd/{descriptor}"
