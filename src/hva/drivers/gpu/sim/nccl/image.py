@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hva.drivers.errors import LibraryError
 
-# ELF64: the section table's offset and length; a section's type, offset, size and link; a symbol's name, value and size.
+# ELF64: where the sections are listed; a section's type, offset, size and link; a symbol's name, value and size.
 _HEADER = struct.Struct("<40xQ12xH")
 _SECTION = struct.Struct("<4xI16xQQI20x")
 _SYMBOL = struct.Struct("<I4xQQ")
