@@ -15,10 +15,35 @@ from hva.agent.loop import WorkerLoop
 from hva.agent.processes import DEATH_WAIT_S, Capture, describe_exit
 from hva.agent.worker import AWAITING, partner_ended
 from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
+from hva.drivers.collective.log import excerpt
+from hva.model.units import KiB
 from hva.drivers.linux import memory_file
 from hva.kit.outcomes import after_first_failure
 from hva.model.messages import FromWorker, HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage, Ping
 from hva.model.result import STARTING, Result
+
+
+# Of what one job adds to a library's log, so much of each end is read.
+_LOG_END = 256 * KiB
+
+
+class _LibraryLog:
+    """The file to which a collective library writes its log. It outlives a worker that crashes."""
+
+    def __init__(self) -> None:
+        self.descriptor = memory_file("hva-library-log")
+        self._taken = 0
+
+    def take(self, result: Result) -> str:
+        """Returns what this result keeps of the lines that have been added since the last call."""
+        start, self._taken = self._taken, os.fstat(self.descriptor).st_size
+        if start >= self._taken:
+            return ""
+        head = os.pread(self.descriptor, _LOG_END, start)
+        tail = os.pread(self.descriptor, _LOG_END, max(start + len(head), self._taken - _LOG_END))
+        failed = result.outcome == "fail" and result.failed_by != "partner"
+        kept = excerpt((head + tail).decode(errors="replace"), failed=failed)
+        return kept and kept.rstrip("\n") + "\n"
 
 
 class WorkerMonitor:
@@ -52,7 +77,9 @@ class WorkerMonitor:
         os.ftruncate(crash_record, RECORD_SIZE)
         self._crash_record = CrashRecord(crash_record)
         self._crash_record.write(STARTING.encode())
-        self._process = fork_server.fork(self._output.sink, [theirs, crash_record], self._on_exit)
+        self._library_log = _LibraryLog()
+        descriptors = [theirs, crash_record, self._library_log.descriptor]
+        self._process = fork_server.fork(self._output.sink, descriptors, self._on_exit)
         for descriptor in (self._output.sink, theirs, crash_record):
             os.close(descriptor)
 
@@ -180,7 +207,7 @@ class WorkerMonitor:
 
     def _finish(self, done: JobResult) -> None:
         self.job, self._done, self.deadline = None, None, math.inf
-        if output := self._output.take():
+        if output := self._library_log.take(done.result) + self._output.take():
             done = replace(done, result=replace(done.result, output=output))
         self._report(done)
 
@@ -190,6 +217,7 @@ class WorkerMonitor:
         self.deadline = math.inf
         self._channel.close()
         self._output.close()
+        os.close(self._library_log.descriptor)
         self._crash_record.close()
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:

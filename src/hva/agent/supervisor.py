@@ -181,6 +181,4 @@ def _start_fork_server(loop: Loop, settings: Settings) -> ForkServer:
         except UsageError as error:
             load_error = str(error)
 
-    return ForkServer(
-        loop, prepare, lambda channel, crash_record: worker.serve(settings, load_error, channel, crash_record)
-    )
+    return ForkServer(loop, prepare, lambda *descriptors: worker.serve(settings, load_error, *descriptors))

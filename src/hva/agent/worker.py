@@ -43,6 +43,7 @@ from hva.model.messages import (
     RESULT_DESCRIPTOR,
     AskMachine,
     DetectGpus,
+    FindCollectiveLibrary,
     FromWorker,
     HostFactsUpdate,
     Job,
@@ -72,7 +73,7 @@ AWAITING = _AWAITING_THE_OTHER, _AWAITING_ONE_OF_MANY = "a wait for the other ra
 _PAYLOAD_LIMIT = MESSAGE_LIMIT - MiB
 
 
-def serve(settings: Settings, load_error: str, channel: int, crash_record: int) -> None:
+def serve(settings: Settings, load_error: str, channel: int, crash_record: int, library_log: int) -> None:
     """Runs a worker until its supervisor hangs up. `load_error` says why this host lacks site checks, if it does."""
     processes.adopt_orphans()
     faulthandler.enable(2)
@@ -80,6 +81,7 @@ def serve(settings: Settings, load_error: str, channel: int, crash_record: int) 
     CALL_HOOKS.crash_record = CrashRecord(crash_record)
     CALL_HOOKS.crash_record.write(b"")
     os.close(crash_record)
+    CALL_HOOKS.library_log = library_log
     descriptor = fcntl.fcntl(channel, fcntl.F_DUPFD_CLOEXEC, min(RESULT_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") - 1))
     os.close(channel)
     _Worker(settings, load_error, descriptor).serve()
@@ -119,6 +121,11 @@ class _Worker:
         self._channel.send(message)
         self._channel.flush()
 
+    def wait(self, within_s: float) -> None:
+        """Returns when a message has arrived, or sooner, and after that time at the latest."""
+        if not self._inbox:
+            self._loop.turn(within_s)
+
     def receive(self) -> ToWorker:
         while not self._inbox:
             self._loop.turn(None)
@@ -140,11 +147,11 @@ class _Worker:
             reason = f"this host does not have the check: {self._load_error or 'it is not installed'}"
             return JobResult(job.number, Result("fail", reason, failed_by="exception"))
         check = REGISTRY[task.id]
-        if check.spec.env:  # This worker is new, so no driver has read the environment yet.
-            os.environ.update(check.spec.env)
+        if variables := dict((*check.spec.env, *task.env)):  # This worker is new, so no driver has read them yet.
+            os.environ.update(variables)
             self._spawner = ChildSpawner()
         trial = Trial(task.id, self._settings, self._facts, job.slot, link, busy=task.busy, spawner=self._spawner)
-        trial.limit_s = job.timeout_s
+        trial.limit_s, trial.members = job.timeout_s, task.members
         if task.injection:
             injector = Injector(
                 task.injection, check.faults, self._facts.runtime if "gpu" in check.spec.parts else None
@@ -189,6 +196,10 @@ def _answer(task: Task, trial: Trial) -> object:
             from hva.kit.gpu.exercise import try_cpu
 
             return try_cpu(trial, platform)
+        case FindCollectiveLibrary():
+            from hva.kit.collective.library import describe
+
+            return describe(trial)
         case LookUpSymbols(names):
             from hva.drivers.symbols import lookup
 
@@ -225,18 +236,38 @@ class _Link:
 
     def receive(self, member: int) -> bytes:
         with in_flight(_AWAITING_THE_OTHER if self.size == 2 else f"{_AWAITING_ONE_OF_MANY}{member} of its group"):
-            while not self._unread[member]:
+            while member not in self._unread:
                 if ended := self._failure or self._ended.get(member):
                     raise PartnerLost(partner_ended(ended))
                 self._sort(self._worker.receive())
-        return self._unread[member].popleft()
+        return self._take(member)
+
+    def receive_any(self, within_s: float) -> tuple[int, bytes] | None:
+        if not self._unread and not self._failure:
+            self._worker.wait(within_s)
+            self._sort_waiting()
+        if self._unread:
+            member = next(iter(self._unread))
+            return member, self._take(member)
+        if self._failure:
+            raise PartnerLost(partner_ended(self._failure))
+        return None
 
     def poll(self) -> None:
+        self._sort_waiting()
+        if self._failure:
+            raise PartnerLost(partner_ended(self._failure))
+
+    def _take(self, member: int) -> bytes:
+        payload = self._unread[member].popleft()
+        if not self._unread[member]:
+            del self._unread[member]
+        return payload
+
+    def _sort_waiting(self) -> None:
         waiting = self._worker.waiting()
         while waiting:
             self._sort(waiting.popleft())
-        if self._failure:
-            raise PartnerLost(partner_ended(self._failure))
 
     def _sort(self, message: ToWorker) -> None:
         match message:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 _NAME_SIZE = 128
 _LENGTH_SIZE = 2
 RECORD_SIZE = 16384
+# Follows the name of a call that a fault holds up. A worker that is killed for it can't say that the fault fired.
+STALLED = " (stalled on purpose)"
 
 
 class CrashRecord:
@@ -91,6 +93,8 @@ class _CallHooks:
     calls: set[str] = field(default_factory=set)
     sparing: _Sparing = field(default_factory=_Sparing)
     timing: _Timing = field(default_factory=_Timing)
+    # The descriptor of a file for a collective library's log, which the supervisor can read after a crash too.
+    library_log: int | None = None
 
 
 CALL_HOOKS = _CallHooks()
@@ -124,3 +128,9 @@ def in_flight(name: str) -> Iterator[None]:
         yield
     finally:
         CALL_HOOKS.crash_record.write(b"")
+
+
+def stall(call: "Call") -> None:
+    """Stands in for a call, and never returns."""
+    with in_flight(call.entry.symbol + STALLED):
+        threading.Event().wait()

@@ -13,3 +13,8 @@ class DriverError(Exception):
 
 class LibraryError(Exception):
     """A library could not be loaded. The text says what to install or set."""
+
+    def __init__(self, text: str, *, absent: bool = False) -> None:
+        """Takes whether there is no such file, as opposed to one that doesn't load."""
+        super().__init__(text)
+        self.absent = absent

@@ -35,7 +35,8 @@ class Library:
         # A library that is there and lacks a dependency says more than one that is absent.
         name, text = min(errors, key=lambda error: error[1].startswith(f"{error[0]}: cannot open"))
         cause = text.removeprefix(f"{name}: ")
-        raise LibraryError(f"cannot load {name} ({cause}); set LD_LIBRARY_PATH or {self.override}")
+        message = f"cannot load {name} ({cause}); set LD_LIBRARY_PATH or {self.override}"
+        raise LibraryError(message, absent=text.startswith(f"{name}: cannot open"))
 
     def address_of(self, symbol: str) -> int | None:
         """Returns the symbol's address, or None if the library lacks it. Raises LibraryError."""

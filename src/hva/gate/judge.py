@@ -113,7 +113,8 @@ def _ran(group: Sequence[tuple[Decision, Result]], settings: Settings, spec: Che
     reason = next((result.reason for result in results if result.outcome == reduced and result.reason), "")
     if spec.group in ("host", "all") and reduced == "fail" and len(results) > 1:
         first = min((each for each in results if each.outcome == "fail"), key=lambda each: each.failed_by == "partner")
-        reason = first.reason if first.failed_by == "partner" else f"rank {first.rank}: {first.reason}"
+        who = f"rank {first.rank}" + (f", {first.device}" if "collective" in spec.uses and first.device else "")
+        reason = first.reason if first.failed_by == "partner" or first.suspects else f"{who}: {first.reason}"
     unseen = next((result.reason or "it could not be observed" for result in results if result.outcome == "na"), None)
 
     def failure(note: str | None, gate_fail: bool = True) -> _Judgement:

@@ -68,6 +68,9 @@ def slots_for(spec: CheckSpec, slots: Sequence[RankSlot]) -> list[RankSlot]:
         return own if len(own) == 2 else []
     if spec.scope == "host":
         return [slot for slot in own if slot.worker_index == 0]
+    if "collective" in spec.uses:  # The library refuses two ranks on one GPU.
+        firsts = {(slot.host, slot.placement.gpu): slot for slot in reversed(slots)}
+        return [slot for slot in slots if firsts[slot.host, slot.placement.gpu] is slot]
     return list(slots) if spec.scope == "gpu" else own
 
 

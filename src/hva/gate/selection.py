@@ -13,6 +13,8 @@ from hva.model.spec import CheckSpec, Level
 _MEASURING_TAKES = 4
 # What a limit for every pair of GPUs is set for. Partitions make up to 4,032 pairs of eight GPUs.
 _PAIRS_OF_EIGHT = 56
+# A collective among all GPUs gets its limit once more for so many hosts.
+_HOSTS_PER_LIMIT = 256
 _APIS: tuple[Backend, ...] = ("hip", "cuda", "opencl")
 _LEVELS: tuple[Level, ...] = get_args(Level)
 
@@ -54,7 +56,13 @@ def select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec
         raise UsageError(f"the filters match no check of --level {settings.level}; give --level {least}")
     # No filter may turn --expect into a flag that checks nothing.
     selected += [spec for spec in catalogue if spec.id in demanded(settings) and spec not in selected]
-    return sorted(selected, key=lambda spec: (spec.level == "burn", spec.disruptive, spec.category))
+    return sorted(selected, key=_turn)
+
+
+def _turn(spec: CheckSpec) -> tuple[bool, int, bool, str]:
+    """Orders checks. Collectives follow the primitives that can explain their failure, and widen scope by scope."""
+    scope = 1 + ("nic" in spec.uses) + 2 * (spec.group == "all") if "collective" in spec.uses else 0
+    return spec.level == "burn", scope, spec.disruptive, spec.category
 
 
 def passes_filters(spec: CheckSpec, settings: Settings) -> bool:
@@ -98,6 +106,8 @@ def time_limit(spec: CheckSpec, settings: Settings, gpus: int = 0) -> float:
     own = spec.timeout_s * (_MEASURING_TAKES if settings.measuring and spec.measures else 1)
     if "every pair" in spec.uses:
         own *= max(1, gpus * (gpus - 1) // _PAIRS_OF_EIGHT)
+    if "collective" in spec.uses and spec.group == "all":
+        own *= 1 + len(settings.hosts) // _HOSTS_PER_LIMIT
     limit = overrides[-1] if overrides else own * config.timeout_scale
     return limit + settings.duration_s if spec.level == "burn" else limit
 

@@ -1,13 +1,10 @@
 """The effect of each kind of fault on a driver call. Those that need a call's arguments are in the driver's table."""
 
-import threading
 from typing import Any
 
-from hva.drivers.call_hooks import in_flight
+from hva.drivers.call_hooks import stall
 from hva.drivers.table import Call, Effect
 
-# Follows the name of a call that a fault holds up. A worker that is killed for it can't say that the fault fired.
-STALLED = " (stalled on purpose)"
 
 
 def effect_of(kind: str) -> Effect:
@@ -21,14 +18,11 @@ def effect_of(kind: str) -> Effect:
     return effect
 
 
-def _stall(call: Call) -> None:
-    with in_flight(call.entry.symbol + STALLED):
-        threading.Event().wait()
 
 
 _DEFAULTS: dict[str, Effect] = {
     "fail": lambda call: call.feign(call.table.injected_error),
-    "stall": _stall,
+    "stall": stall,
     "drop": lambda call: call.feign(0),
     "corrupt": effect_of("flip_bit"),
 }

@@ -53,6 +53,7 @@ def execute(body: Callable[[Trial], object], trial: Trial, injector: Injector | 
         calls=tuple(CALL_HOOKS.calls),
         oracles=tuple(ORACLES),
         findings=tuple(trial.findings),
+        suspects=trial.suspects,
         gpus=tuple(trial.gpus),
         ports=tuple(trial.ports),
         route=trial.route,

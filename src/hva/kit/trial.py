@@ -51,6 +51,9 @@ class Link(Protocol):
     def receive(self, member: int) -> bytes:
         """Returns that member's next message. Raises PartnerLost if it has ended, or any member has failed."""
 
+    def receive_any(self, within_s: float) -> tuple[int, bytes] | None:
+        """Returns a member and its message, or None if none comes in that time. Raises PartnerLost."""
+
     def poll(self) -> None:
         """Raises PartnerLost if a member has failed. Never blocks."""
 
@@ -76,6 +79,9 @@ class Trial:
     spawner: ChildSpawner | None = None
     # The check's time limit.
     limit_s: float = 3600.0
+    # On member 0 of a collective: what to call each member's GPU.
+    members: Sequence[str] = ()
+    suspects: tuple[int, ...] = ()
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     # What the Meter has delivered, and why it hasn't delivered more.

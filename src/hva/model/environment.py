@@ -51,6 +51,9 @@ class Environment(Struct, frozen=True, kw_only=True):
     rocm_path: str | None = None
     rocm_version_source: str = "none"
     cuda_version: str | None = None
+    # Those of NCCL or RCCL, if a collective check was selected.
+    nccl_version: str | None = None
+    nccl_path: str | None = None
     # Visibility masks are ignored.
     gpu_count: int = 0
     kernel: str = ""

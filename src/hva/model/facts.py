@@ -65,10 +65,26 @@ class GpuRuntime(Struct, frozen=True, kw_only=True):
         return f"GPU {self.gpu_name(ordinal)}"
 
 
+class CollectiveLibrary(Struct, frozen=True, kw_only=True):
+    """The host's NCCL or RCCL, or why it can't be used."""
+
+    name: str = ""
+    path: str | None = None
+    version: str | None = None
+    problem: Unmet | None = None
+    # It is real NCCL over the simulator, which runs none of its kernels.
+    copies_only: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version} ({self.path})"
+
+
 class HostFacts(Struct, frozen=True, kw_only=True):
     name: str
     topology: Topology = Topology()
     runtime: GpuRuntime = GpuRuntime()
+    # None unless a selected check uses it.
+    collectives: CollectiveLibrary | None = None
     symbols: dict[str, bool] = {}
     in_container: bool = False
     # The limits that hva's own processes run under there, by the flag of `ulimit`. An unlimited one is absent.

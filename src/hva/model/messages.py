@@ -33,6 +33,10 @@ class TryCpu(Struct, tag=True):
     platform: CpuPlatform
 
 
+class FindCollectiveLibrary(Struct, tag=True):
+    """Answered with a CollectiveLibrary."""
+
+
 class LookUpSymbols(Struct, tag=True):
     """Answered with whether each is there."""
 
@@ -75,6 +79,10 @@ class RunCheck(Struct, tag=True, omit_defaults=True):
     injection: Injection | None = None
     # What keeps a GPU that it works on busy.
     busy: str = ""
+    # Variables to set on top of the check's own. The job must ask for a new worker.
+    env: tuple[tuple[str, str], ...] = ()
+    # For member 0 of a collective: what to call each member's GPU.
+    members: tuple[str, ...] = ()
 
 
 class RunExperiment(Struct, tag=True):
@@ -103,6 +111,7 @@ Task = (
     | ReadMachine
     | DetectGpus
     | TryCpu
+    | FindCollectiveLibrary
     | LookUpSymbols
     | AskMachine
     | JudgeNeed

@@ -66,6 +66,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     origin: Origin = "machine"
     # The ports that failed, if a check tries several: `mlx5_3` or `mlx5_3:2`. `call` and `error` are the first's.
     failed_ports: tuple[str, ...] = ()
+    # In a failed collective: the ranks of its group whose data was wrong or missing, or that never arrived.
+    suspects: tuple[int, ...] = ()
     # What the check and its drivers printed.
     output: str = ""
     findings: tuple[Finding, ...] = ()

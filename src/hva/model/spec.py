@@ -19,7 +19,10 @@ CaughtBy = Literal["comparison", "call", "timeout", "finding", "gating finding"]
 # What a check works on. `path`: the fabric between two NICs. `traffic`: data has to cross that path. `peers`: links
 # between a host's GPUs. `every pair`: all those links in turn. `gpudirect`: GPU memory, through the NIC.
 # `optional nic` and `optional peers`: it uses them where the host has them, and passes without.
-Use = Literal["gpu", "nic", "path", "traffic", "peers", "every pair", "gpudirect", "optional nic", "optional peers"]
+# `collective`: NCCL or RCCL, which take one rank to a GPU.
+Use = Literal[
+    "gpu", "nic", "path", "traffic", "peers", "every pair", "gpudirect", "optional nic", "optional peers", "collective"
+]
 
 
 class Unmet(Struct, frozen=True, omit_defaults=True):

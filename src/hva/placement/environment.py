@@ -116,6 +116,8 @@ def environment_of(facts: HostFacts, placement: Placement, affinity: tuple[Affin
         rocm_path=runtime.rocm_path,
         rocm_version_source=runtime.rocm_version_source,
         cuda_version=runtime.cuda_version,
+        nccl_version=facts.collectives.version if facts.collectives else None,
+        nccl_path=facts.collectives.path if facts.collectives else None,
         gpu_count=len(devices),
         kernel=topology.kernel,
         os=topology.os,

@@ -1,8 +1,9 @@
 """The proof by declared faults: runs each check clean, and then under each fault that it declares."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
-from hva.inject.effects import STALLED
+from hva.drivers.call_hooks import STALLED
 from hva.model.result import Finding, Result
 from hva.model.spec import CheckSpec, FaultSpec, Unmet
 from hva.prove.fault_runner import FaultRunner
@@ -65,6 +66,11 @@ def _inject_each(
         # A check's last fault always ends the worker, so that no other check meets what its faults left behind.
         # Keeping it costs a clean run, which is worth it only where that is cheaper than a new context.
         keep = not all(unmet[index + 1 :]) and clean_s < _CONTEXT_S and not spec.disruptive
+        if "collective" in spec.uses:
+            # The faults take the ranks in turn, and another seed begins with another.
+            member = (runner.seed + index) % min(map(len, runner.groups))
+            yield _judge_by_suspect(fault, runner.inject_declared(index, limit_s, keep_workers=keep, member=member), member)
+            continue
         groups = runner.inject_declared(index, limit_s, keep_workers=keep)
         if fault.caught_by in ("finding", "gating finding"):
             yield _judge_by_finding(fault, groups, known)
@@ -92,11 +98,21 @@ def _judge_by_failure(fault: FaultSpec, groups: Sequence[Sequence[Result]]) -> I
     return InjectionResult(fault.label, "survived", "the check did not fail")
 
 
+def _judge_by_suspect(fault: FaultSpec, groups: Sequence[Sequence[Result]], member: int) -> InjectionResult:
+    """Requires each group to catch a fault that only one member has, and to name that member and no other."""
+    judged = replace(_judge_by_failure(fault, groups), label=f"{fault.label} on rank {member}")
+    for group in groups if judged.outcome == "caught" else ():
+        if {result.suspects for result in group if result.suspects} != {(member,)}:
+            why = f"it failed, but did not name that rank alone: {first_cause(group).reason}"
+            return replace(judged, outcome="survived", detail=why)
+    return judged
+
+
 def _catches(fault: FaultSpec, result: Result) -> bool:
     if result.outcome != "fail":
         return False
     if fault.caught_by == "timeout":
-        return result.synth == "timeout"
+        return result.synth == "timeout" or (result.symptom == "stuck" and result.call.endswith(STALLED))
     return result.failed_by in ("comparison", fault.caught_by)
 
 

@@ -46,13 +46,16 @@ class FaultRunner:
         jobs = check_jobs(self._session, self.spec, self.groups, use=use)
         return [done.result for group in self._session.run_groups(jobs) for done in group]
 
-    def inject_declared(self, index: int, limit_s: float, *, keep_workers: bool) -> list[list[Result]]:
-        """Runs every rank under one of the check's declared faults, and returns each group's results.
+    def inject_declared(self, index: int, limit_s: float, *, keep_workers: bool, member: int | None = None) -> list[list[Result]]:
+        """Runs every rank, or one member of each group, under a declared fault. Returns each group's results.
 
         A fault may leave damage that the next one would be credited with. So a worker that is kept must then show, by
         a clean run, that it has none.
         """
-        injections = [[Injection(declared=index)] * len(group) for group in self.groups]
+        injections = [
+            [Injection(declared=index) if member in (None, each) else None for each in range(len(group))]
+            for group in self.groups
+        ]
         runs = self._run(injections, "reuse_after_failure" if keep_workers else "discard_after", limit_s)
         if keep_workers and not self.spec.fresh_process:
             self.run_clean("reuse")
@@ -88,7 +91,7 @@ class FaultRunner:
         self.trace("discard_after")
         self.trace()
 
-    def _run(self, injections: Sequence[Sequence[Injection]], use: WorkerUse, limit_s: float) -> list[list[RankRun]]:
+    def _run(self, injections: Sequence[Sequence[Injection | None]], use: WorkerUse, limit_s: float) -> list[list[RankRun]]:
         """Runs as many groups as `injections` has lists, each with an injection for every member."""
         jobs = []
         for group, own in zip(self.groups, injections, strict=False):

@@ -156,7 +156,7 @@ class _ProofSchedule:
         self._terminal, self._verbose = terminal, verbose
         state = executor.state
         self._specs = {spec.id: spec for spec in state.catalogue}
-        self._slots = [slot for slot in state.layout.slots if not slot.extra_gpu]
+        self._slots = state.layout.slots
         self._needs = Needs(executor.session)
         gaps = (f"{first_few(gap.names)}: {gap.reason}" for gap in gaps_of_flags(state.settings))
         for note in (*state.remarks.notes, *gaps):
@@ -177,7 +177,8 @@ class _ProofSchedule:
         return Conclusion()
 
     def _prove(self, spec: CheckSpec) -> Proof:
-        slots = slots_for(spec, self._slots)
+        # One GPU shows that a check can fail, but a collective takes all.
+        slots = slots_for(spec, [slot for slot in self._slots if "collective" in spec.uses or not slot.extra_gpu])
         if not slots:
             return Proof("unproven", "it needs -n 2")
         if unmet := self._needs.of_check(spec, slots).values():

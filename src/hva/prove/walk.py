@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 
-from hva.inject.effects import STALLED
+from hva.drivers.call_hooks import STALLED
 from hva.model.injection import FaultKind
 from hva.prove.fault_runner import FaultRunner, RankRun, Target
 from hva.prove.proof import InjectionResult, Method, Proof, unless_passed

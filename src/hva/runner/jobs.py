@@ -77,8 +77,19 @@ def check_jobs(
             replace(task, busy=busy[slot]) if slot in busy else task
             for slot, task in zip(group, tasks or [plain] * len(group), strict=True)
         ]
+        if "collective" in spec.uses:
+            own[0] = replace(own[0], members=tuple(_gpu_name(session, slot) for slot in group))
         jobs.append([Job(*each, limit_s, worker, shares_gpus=shares_gpus) for each in zip(group, own, strict=True)])
     return jobs
+
+
+def _gpu_name(session: Session, slot: RankSlot) -> str:
+    return f"GPU {slot.placement.gpu}" + (f" of {slot.host}" if session.settings.hosts[1:] else "")
+
+
+def has_hung(spec: CheckSpec, result: Result) -> bool:
+    """Tells whether a check has used up its time. A collective ends itself just before its limit."""
+    return result.synth == "timeout" or ("collective" in spec.uses and result.symptom == "stuck")
 
 
 def run_check(session: Session, spec: CheckSpec, slots: Sequence[RankSlot]) -> dict[RankSlot, Result]:
@@ -110,7 +121,7 @@ def runs_of(session: Session, spec: CheckSpec, slots: Sequence[RankSlot]) -> Ite
         failed += any(result.outcome == "fail" for result in results.values())
         worst = {slot: _worse(worst[slot], result) if worst else result for slot, result in results.items()}
         yield Runs(worst, count, failed)
-        if spec.disruptive and any(result.synth == "timeout" for result in results.values()):
+        if spec.disruptive and any(has_hung(spec, result) for result in results.values()):
             return
     if failed and settings.repeat == 1 and settings.isolate != "none" and settings.config.rerun_failed:
         yield Runs(_with_second_run(session, spec, worst), 1, failed)

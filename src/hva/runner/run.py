@@ -30,6 +30,7 @@ from hva.runner.counters import CounterMonitor
 from hva.runner.diagnosis import Diagnosis
 from hva.runner.discover import Discovery, discover
 from hva.runner.execute import Executor, Schedule, StaticSchedule, lost_hosts
+from hva.runner.libraries import find_libraries
 from hva.runner.place import place_ranks
 from hva.runner.policy import choose_policy, chosen_policy
 from hva.runner.report import findings_so_far, heading, make_report
@@ -136,7 +137,9 @@ def _stages(
     discovery = discover(session)
     yield (state := _after(state, discovery.remarks, layout=Layout(state.settings, discovery.facts)))
 
-    layout, remarks = options.place(discovery.facts, state.settings)
+    facts, remarks = find_libraries(session, discovery.facts, selected)
+    state = _after(state, remarks)
+    layout, remarks = options.place(facts, state.settings)
     yield (state := _after(state, _relevant(remarks, selected), layout=layout))
 
     policy, layout, remarks = choose_policy(session, state, options.platform(layout))

@@ -13,13 +13,13 @@ DEFAULT_ROCM = Path("/opt/rocm")
 def hip() -> Library:
     # ROCm 5 comes last, and only so that we can say that it is too old.
     return Library(
-        [*_in_rocm("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"), "libamdhip64.so.5"], "HVA_HIP_LIBRARY"
+        [*in_rocm("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"), "libamdhip64.so.5"], "HVA_HIP_LIBRARY"
     )
 
 
 @cache
 def hsa() -> Library:
-    return Library(_in_rocm("libhsa-runtime64.so.1"), "HVA_HSA_LIBRARY")
+    return Library(in_rocm("libhsa-runtime64.so.1"), "HVA_HSA_LIBRARY")
 
 
 @cache
@@ -28,7 +28,7 @@ def cuda() -> Library:
     return Library(["libcuda.so.1"], "HVA_CUDA_LIBRARY")
 
 
-def _in_rocm(*names: str) -> list[str]:
+def in_rocm(*names: str) -> list[str]:
     """Adds ROCm's paths after the bare names. The loader's own search comes first, as it does for jobs."""
     tree = Path(os.environ.get("ROCM_PATH") or DEFAULT_ROCM)
     return [*names, *(str(tree / "lib" / name) for name in names)]

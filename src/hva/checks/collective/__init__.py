@@ -1,0 +1,1 @@
+"""The checks of NCCL and RCCL themselves."""
