@@ -16,12 +16,11 @@ from hva.agent.processes import DEATH_WAIT_S, Capture, describe_exit
 from hva.agent.worker import AWAITING, partner_ended
 from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
 from hva.drivers.collective.log import excerpt
-from hva.model.units import KiB
 from hva.drivers.linux import memory_file
 from hva.kit.outcomes import after_first_failure
 from hva.model.messages import FromWorker, HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage, Ping
 from hva.model.result import STARTING, Result
-
+from hva.model.units import KiB
 
 # Of what one job adds to a library's log, so much of each end is read.
 _LOG_END = 256 * KiB

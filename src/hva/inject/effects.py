@@ -6,7 +6,6 @@ from hva.drivers.call_hooks import stall
 from hva.drivers.table import Call, Effect
 
 
-
 def effect_of(kind: str) -> Effect:
     """Returns the effect of a kind of fault. One that neither this module nor the call's table defines never fires."""
 
@@ -16,8 +15,6 @@ def effect_of(kind: str) -> Effect:
         return (drivers_own or _DEFAULTS.get(kind, Call.decline))(call)
 
     return effect
-
-
 
 
 _DEFAULTS: dict[str, Effect] = {

@@ -69,7 +69,9 @@ def _inject_each(
         if "collective" in spec.uses:
             # The faults take the ranks in turn, and another seed begins with another.
             member = (runner.seed + index) % min(map(len, runner.groups))
-            yield _judge_by_suspect(fault, runner.inject_declared(index, limit_s, keep_workers=keep, member=member), member)
+            yield _judge_by_suspect(
+                fault, runner.inject_declared(index, limit_s, keep_workers=keep, member=member), member
+            )
             continue
         groups = runner.inject_declared(index, limit_s, keep_workers=keep)
         if fault.caught_by in ("finding", "gating finding"):

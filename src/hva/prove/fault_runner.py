@@ -46,7 +46,9 @@ class FaultRunner:
         jobs = check_jobs(self._session, self.spec, self.groups, use=use)
         return [done.result for group in self._session.run_groups(jobs) for done in group]
 
-    def inject_declared(self, index: int, limit_s: float, *, keep_workers: bool, member: int | None = None) -> list[list[Result]]:
+    def inject_declared(
+        self, index: int, limit_s: float, *, keep_workers: bool, member: int | None = None
+    ) -> list[list[Result]]:
         """Runs every rank, or one member of each group, under a declared fault. Returns each group's results.
 
         A fault may leave damage that the next one would be credited with. So a worker that is kept must then show, by
@@ -91,7 +93,9 @@ class FaultRunner:
         self.trace("discard_after")
         self.trace()
 
-    def _run(self, injections: Sequence[Sequence[Injection | None]], use: WorkerUse, limit_s: float) -> list[list[RankRun]]:
+    def _run(
+        self, injections: Sequence[Sequence[Injection | None]], use: WorkerUse, limit_s: float
+    ) -> list[list[RankRun]]:
         """Runs as many groups as `injections` has lists, each with an injection for every member."""
         jobs = []
         for group, own in zip(self.groups, injections, strict=False):

@@ -22,7 +22,9 @@ def find_libraries(
     """Returns the facts with each host's library, if a check uses one. The remarks name it, and hosts that differ."""
     facts = dict(known)
     wanted = session.settings.sysroot is None and any("collective" in spec.uses for spec in specs)
-    asked = [host for host, each in facts.items() if wanted and each.runtime.devices and each.runtime.backend != "opencl"]
+    asked = [
+        host for host, each in facts.items() if wanted and each.runtime.devices and each.runtime.backend != "opencl"
+    ]
     hosts: dict[CollectiveLibrary, list[str]] = {}
     for host, answer in ask_hosts(session, FindCollectiveLibrary(), CollectiveLibrary, fresh=True, only=asked).items():
         if isinstance(answer, Result):

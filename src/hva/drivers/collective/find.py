@@ -1,4 +1,4 @@
-"""Finds the NCCL or RCCL that jobs on this host would load."""
+"""Finds and loads the NCCL or RCCL that jobs on this host would load."""
 
 import ctypes
 import os
@@ -6,11 +6,18 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from hva.drivers.gpu.libraries import in_rocm
+from hva.drivers.collective.table import make_table
+from hva.drivers.errors import LibraryError
+from hva.drivers.gpu import libraries
 from hva.drivers.library import Library
+from hva.drivers.table import Table
+from hva.model.facts import GpuRuntime
 
 VARIABLE = "HVA_NCCL_LIBRARY"
+# On the simulator, this value of the variable asks for the test double.
+DOUBLE = "double"
 NAMES = {"cuda": "NCCL", "hip": "RCCL"}
 # Where PyTorch's wheels, and those that it depends on, put it.
 _IN_WHEELS = {
@@ -23,18 +30,59 @@ class _SymbolInfo(ctypes.Structure):
     _fields_ = (("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3))
 
 
+class Loaded(NamedTuple):
+    table: Table
+    path: str
+    # It is real NCCL over the simulator, which runs none of its kernels.
+    copies_only: bool = False
+    # The HIP runtime that RCCL has brought, as PyTorch's may, if that is not hva's. It knows none of hva's streams.
+    own_hip: str | None = None
+
+
+def api_of(runtime: GpuRuntime) -> Literal["hip", "cuda"]:
+    return "hip" if runtime.backend in ("hip", "sim-hip") else "cuda"
+
+
+def open_library(runtime: GpuRuntime, host: str, *, networked: bool) -> Loaded:
+    """Loads the library for these GPUs. The simulator must know the host's name, and whether ranks will use a network.
+
+    Raises LibraryError.
+    """
+    api, named = api_of(runtime), os.environ.get(VARIABLE)
+    if runtime.simulated and named == DOUBLE:
+        from hva.drivers.gpu.sim.nccl import double
+
+        double.prepare(host)
+        return Loaded(make_table(double.address_of(api)), DOUBLE)
+    if runtime.simulated and not named and (runtime.no_gpu or api == "hip"):
+        raise LibraryError("no library of the host's is for this stand-in", absent=True)
+    if runtime.backend == "sim-cuda":
+        from hva.drivers.gpu.sim.nccl import real
+
+        real.prepare(host, networked)
+    # HIP is loaded first, so that RCCL takes that one if it can.
+    our_hip = libraries.hip().address_of("hipInit") if runtime.backend == "hip" else None
+    library = library_for(api)
+    if not (address := library.address_of("ncclCommInitRank")):
+        raise LibraryError(f"{library.handle._name} is no {NAMES[api]}: it lacks ncclCommInitRank; set {VARIABLE}")
+    path, their_hip = _file_at(address), our_hip and library.address_of("hipInit")
+    copies_only = runtime.backend == "sim-cuda" and real.attach(path)
+    own_hip = _file_at(their_hip) if their_hip and their_hip != our_hip else None
+    return Loaded(make_table(library.address_of), path, copies_only, own_hip)
+
+
 def library_for(api: str) -> Library:
     """Returns the library, not yet loaded: the one that the variable names, the loader's, ROCm's, or a wheel's."""
-    installed = ["libnccl.so.2"] if api == "cuda" else in_rocm("librccl.so.1", "librccl.so")
+    installed = ["libnccl.so.2"] if api == "cuda" else libraries.in_rocm("librccl.so.1", "librccl.so")
     wheels = (str(path) for folder in _site_packages() for name in _IN_WHEELS[api] for path in folder.glob(name))
     return Library([*installed, *wheels], VARIABLE)
 
 
-def file_at(address: int) -> str:
+def _file_at(address: int) -> str:
     """Returns the real path of the loaded library that holds this address."""
     info = _SymbolInfo()
     ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(info))
-    return os.path.realpath(info.file.decode(errors="replace"))
+    return os.path.realpath(str(info.file, errors="replace"))
 
 
 def _site_packages() -> Iterator[Path]:

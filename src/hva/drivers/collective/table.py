@@ -27,7 +27,7 @@ CONSTANTS = {
 }
 
 
-class ncclUniqueId(Structure):  # noqa: N801
+class ncclUniqueId(Structure):
     _fields_ = (("internal", c_char * CONSTANTS["NCCL_UNIQUE_ID_BYTES"]),)
 
 

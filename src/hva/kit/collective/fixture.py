@@ -71,7 +71,8 @@ class Communicator(Fixture):
         self.rank, self.size = self._roll_call.rank, self._roll_call.ranks.count
         self._tags = 0
         self.gpu = trial.fixture(Gpu)
-        self.table, self.copies_only = load(trial, own_node=self._own_node)
+        library = load(trial, own_node=self._own_node)
+        self.table, self.copies_only = library.table, library.copies_only
         trial.defer(self._keep_route)
         self.stream = self.gpu.stream()
         injector = active_injector()
@@ -105,12 +106,20 @@ class Communicator(Fixture):
 
     def issue(self, case: Case, buffer: Buffer) -> None:
         """Queues the collective on the stream. It may block, so call it only in the work of `run` or `verify`."""
-        source, target = (range(buffer.address + at.start, buffer.address + at.stop) for at in (case.source, case.target))
-        ISSUING.current = Issued(self.gpu.backend, self.stream.handle, source[: None if case.contributes else 0], target)
+        source, target = (
+            range(buffer.address + at.start, buffer.address + at.stop) for at in (case.source, case.target)
+        )
+        ISSUING.current = Issued(
+            self.gpu.backend, self.stream.handle, source[: None if case.contributes else 0], target
+        )
         elements, place = (case.count, CONSTANTS[case.datatype.constant]), (self.handle, self.stream.handle)
         forms = [] if case.distances else [case.operation, f"{case.operation}.rccl"]
         if op := next(filter(self.table.has, forms), None):
-            extra = {"all_reduce": [CONSTANTS["ncclSum"]], "reduce_scatter": [CONSTANTS["ncclSum"]], "broadcast": [case.root]}
+            extra = {
+                "all_reduce": [CONSTANTS["ncclSum"]],
+                "reduce_scatter": [CONSTANTS["ncclSum"]],
+                "broadcast": [case.root],
+            }
             self.table.call(op, source.start, target.start, *elements, *extra.get(op, ()), *place)
             return
         if f"{case.operation}.end" not in self.table.entries:

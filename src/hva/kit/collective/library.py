@@ -1,17 +1,12 @@
 """Loads the host's collective library into a worker, with the settings that the run adds to the job's."""
 
 import os
-from functools import cache
-from typing import Literal
 
 from hva.drivers.call_hooks import CALL_HOOKS
-from hva.drivers.collective.find import NAMES, VARIABLE, file_at, library_for
+from hva.drivers.collective.find import DOUBLE, NAMES, VARIABLE, Loaded, api_of, open_library
 from hva.drivers.collective.log import LOG_SETTINGS
-from hva.drivers.collective.table import make_table, release_of
+from hva.drivers.collective.table import release_of
 from hva.drivers.errors import LibraryError
-from hva.drivers.gpu import libraries
-from hva.drivers.library import Library
-from hva.drivers.table import Table
 from hva.kit.needs import lacks_software
 from hva.kit.trial import Trial, warm
 from hva.model.facts import CollectiveLibrary, GpuRuntime
@@ -19,8 +14,6 @@ from hva.model.spec import Unmet
 from hva.model.units import MiB
 from hva.placement.fabric import fabric_rails
 
-# On the simulator, this value of the variable asks for the test double.
-DOUBLE = "double"
 # The first release that has bfloat16.
 _OLDEST = (2, 10)
 # The first release that has kernels for each architecture, where that is later. From the vendors' release notes.
@@ -39,55 +32,33 @@ _LOG_LIMIT = 16 * MiB
 def describe(trial: Trial) -> CollectiveLibrary:
     """Finds the library and asks for its version. That opens no GPU."""
     runtime = trial.facts.runtime
-    name, named = NAMES[_api(runtime)], os.environ.get(VARIABLE)
+    name, named = NAMES[api_of(runtime)], os.environ.get(VARIABLE)
     how = f"name {'another' if named else 'one'} with {VARIABLE}=PATH"
     try:
-        if runtime.simulated and not named and (runtime.no_gpu or _api(runtime) == "hip"):
-            raise LibraryError("a stand-in", absent=True)
-        table, copies_only = load(trial)
+        loaded = load(trial)
     except LibraryError as error:
         why = f"no {name} was found; {how}" if error.absent and not named else str(error)
         problem = Unmet("broken", why, for_us_alone=True) if named else lacks_software(why)
         return CollectiveLibrary(name=name, problem=problem)
-    if runtime.simulated and named == DOUBLE:
-        name, path = f"the test double of {name}", DOUBLE
-    elif address := _file(runtime).address_of("ncclCommInitRank"):
-        path = file_at(address)
-    else:
-        problem = Unmet("broken", f"{named} is no {name}: it lacks ncclCommInitRank; {how}", for_us_alone=True)
-        return CollectiveLibrary(name=name, problem=problem)
-    release = release_of(table) if table.has("collective_version") else (2, 0, 0)
-    version = ".".join(map(str, release))
-    unfit = _why_too_old(release, runtime) or (None if runtime.simulated else _why_apart_from_hip(runtime))
-    lack = lacks_software(f"{name} {version} ({path}) {unfit}; {how}") if unfit else None
-    return CollectiveLibrary(name=name, path=path, version=version, problem=lack, copies_only=copies_only)
+    name = f"the test double of {name}" if loaded.path == DOUBLE else name
+    release = release_of(loaded.table) if loaded.table.has("collective_version") else (2, 0, 0)
+    version, unfit = ".".join(map(str, release)), _why_too_old(release, runtime)
+    if loaded.own_hip and not unfit:
+        unfit, how = "has a HIP runtime of its own", f"check both with HVA_HIP_LIBRARY={loaded.own_hip}"
+    lack = lacks_software(f"{name} {version} ({loaded.path}) {unfit}; {how}") if unfit else None
+    return CollectiveLibrary(name=name, path=loaded.path, version=version, problem=lack, copies_only=loaded.copies_only)
 
 
-def load(trial: Trial, *, own_node: bool = False) -> tuple[Table, bool]:
-    """Loads the library, once in a worker. Also tells whether it can only copy. Raises LibraryError.
+def load(trial: Trial, *, own_node: bool = False) -> Loaded:
+    """Loads the library, once in a worker. Raises LibraryError.
 
     With `own_node`, the library takes each rank for a host, so that it has no way between them but the network.
     """
 
-    def load_once() -> tuple[Table, bool]:
-        runtime, host = trial.facts.runtime, trial.facts.name
+    def load_once() -> Loaded:
         os.environ.update(_settings(trial, own_node))
-        if runtime.simulated and os.environ.get(VARIABLE) == DOUBLE:
-            from hva.drivers.gpu.sim.nccl import double
-
-            double.prepare(host)
-            return make_table(double.address_of(_api(runtime))), False
-        library = _file(runtime)
-        if runtime.backend == "sim-cuda":
-            from hva.drivers.gpu.sim.nccl import real
-
-            real.prepare(host, own_node or len(trial.settings.hosts_with_ranks) > 1)
-            address = library.address_of("ncclCommInitRank")
-            return make_table(library.address_of), bool(address and real.attach(file_at(address)))
-        if runtime.backend == "hip":
-            libraries.hip().address_of("hipInit")  # Loaded first, so that RCCL finds this runtime and no other.
-        library.address_of("ncclCommInitRank")
-        return make_table(library.address_of), False
+        networked = own_node or len(trial.settings.hosts_with_ranks) > 1
+        return open_library(trial.facts.runtime, trial.facts.name, networked=networked)
 
     return warm("collective library", load_once)
 
@@ -96,15 +67,6 @@ def read_log() -> str:
     """Returns what the library has logged in this worker."""
     log = CALL_HOOKS.library_log
     return "" if log is None else os.pread(log, min(os.fstat(log).st_size, _LOG_LIMIT), 0).decode(errors="replace")
-
-
-def _api(runtime: GpuRuntime) -> Literal["hip", "cuda"]:
-    return "hip" if runtime.backend in ("hip", "sim-hip") else "cuda"
-
-
-@cache
-def _file(runtime: GpuRuntime) -> Library:
-    return library_for(_api(runtime))
 
 
 def _settings(trial: Trial, own_node: bool) -> dict[str, str]:
@@ -133,11 +95,3 @@ def _why_too_old(release: tuple[int, ...], runtime: GpuRuntime) -> str | None:
         if release < (first := _FIRST_FOR.get(arch, _OLDEST)):
             return f"is older than the GPU: {arch} needs {first[0]}.{first[1]}"
     return None
-
-
-def _why_apart_from_hip(runtime: GpuRuntime) -> str | None:
-    """Says so if RCCL has brought a HIP of its own, as PyTorch's may. That one knows none of hva's streams."""
-    theirs = _file(runtime).address_of("hipInit") if runtime.backend == "hip" else None
-    if not theirs or theirs == libraries.hip().address_of("hipInit"):
-        return None
-    return f"has a HIP runtime of its own: set HVA_HIP_LIBRARY={file_at(theirs)} to check both"

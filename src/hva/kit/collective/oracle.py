@@ -104,7 +104,7 @@ class Oracle:
         floats = numbers.view(np.int32).astype(np.float32)
         return (floats if self._case.datatype == FP32 else floats.view(np.uint16)[1::2].copy()).view(np.uint8)
 
-    def _numbers(self, elements: NDArray[np.unsignedinteger]) -> NDArray[np.int64]:
+    def _numbers(self, elements: NDArray[np.generic]) -> NDArray[np.int64]:
         """Decodes elements; -1 for one that no sum of some of the ranks' inputs can be."""
         datatype = self._case.datatype
         if datatype not in (FP32, BF16):

@@ -59,7 +59,9 @@ def judge_damage(ranks: Ranks, damages: Mapping[int, Damage], receivers: int) ->
     """
     if untouched := [rank for rank, damage in damages.items() if damage.untouched]:
         named = len(untouched) == 1 or 2 * len(untouched) <= ranks.count
-        return Verdict(f"nothing was written on {ranks.name(untouched)}", tuple(sorted(untouched)) * named, untouched[0])
+        return Verdict(
+            f"nothing was written on {ranks.name(untouched)}", tuple(sorted(untouched)) * named, untouched[0]
+        )
     witness = min(damages)
     damage, sources = damages[witness], sorted({rank for each in damages.values() for rank in each.sources})
     traced = all(each.sources for each in damages.values()) and 0 < len(sources) < max(2, ranks.count)
