@@ -57,7 +57,6 @@ _SAME = {
     "cudaMemPoolSetAttribute": "cuMemPoolSetAttribute",
     "cudaMallocFromPoolAsync": "cuMemAllocFromPoolAsync",
     "cudaFreeAsync": "cuMemFreeAsync",
-    "cudaMemset": "cuMemsetD8_v2",
     "cudaMemsetAsync": "cuMemsetD8Async",
     "cudaLaunchHostFunc": "cuLaunchHostFunc",
     "cudaStreamCreateWithFlags": "cuStreamCreate",
@@ -157,6 +156,13 @@ def enable_peer(driver: Driver, ordinal: Int, flags: Int) -> None:
     context, peer = driver.context(), driver.device(ordinal)
     require(peer not in context.peers, "access is already enabled", Status.PEER_ACCESS_ALREADY_ENABLED)
     context.peers.add(peer)
+
+
+@serves("cudaMemset")
+def memset(driver: Driver, target: Address, value: Int, size: Size) -> None:
+    """Fills at once. NCCL clears the words that NICs signal to, and never waits for that."""
+    copies.memset(driver, target, value, size)
+    streams.synchronize_stream(driver, 0)
 
 
 @serves("cudaMallocHost")
