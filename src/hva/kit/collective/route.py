@@ -53,7 +53,7 @@ def judge_route(trial: Trial, route: Route, group: Sequence[Route]) -> list[Find
 def _sockets(trial: Trial, route: Route, group: Sequence[Route]) -> Finding | None:
     """Judges the choice of network. The library makes it at its start, so a run on one host shows it too."""
     facts, topology = trial.facts, trial.facts.topology
-    if not route.on_sockets or rdma_is_off(topology.environ):
+    if not route.on_sockets or rdma_is_off(_settings(facts)):
         return None
     if route.provider and route.provider.partition(";")[0] in os.environ.get("FI_PROVIDER", "").split(";")[0].split(
         ","
@@ -63,7 +63,7 @@ def _sockets(trial: Trial, route: Route, group: Sequence[Route]) -> Finding | No
     healthy = [rail for rail in fabric.rails if rail.port.active and not rail.nic.withheld_by]
     healthy = [rail for rail in healthy if fabric.needs(rail) and jobs_choice.takes(rail)]
     needs_plugin = not any(rail.port.link_layer in ("InfiniBand", "Ethernet") for rail in healthy)
-    if not healthy or (needs_plugin and topology.environ.get("NCCL_NET_PLUGIN", "").lower() == "none"):
+    if not healthy or (needs_plugin and _settings(facts).get("NCCL_NET_PLUGIN", "").lower() == "none"):
         return None
     chosen = f"libfabric's {route.provider} provider" if route.provider else "sockets"
     summary = f"the library chose {chosen}, although {', '.join(map(str, healthy))} is up and no setting asks for that"
@@ -80,7 +80,7 @@ def _no_gpudirect(trial: Trial, route: Route, gpu: PciGpu) -> Finding | None:
     if route.on_sockets or facts.runtime.devices[ordinal].gpudirect is False:
         return None
     staged = [rail for rail in all_rails(facts.topology) if any(map(rail.named_by, route.staged_nics))]
-    if not (near := [rail for rail in staged if _is_within_reach(gpu, rail, facts.topology.environ)]):
+    if not (near := [rail for rail in staged if _is_within_reach(gpu, rail, _settings(facts))]):
         return None
     parts = [*(Part("nic", facts.name, str(rail)) for rail in near), Part("gpu", facts.name, gpu.bdf)]
     summary = f"the library receives from {', '.join(map(str, near))} through the host's memory, not by GPUDirect"
@@ -105,9 +105,9 @@ def _is_within_reach(gpu: PciGpu, rail: NicPort, environ: Mapping[str, str]) -> 
 
 def _detour(trial: Trial, route: Route, gpu: PciGpu) -> Finding | None:
     """Judges the way between a host's GPUs, if NVLink or xGMI joins them all."""
-    facts, environ = trial.facts, trial.facts.topology.environ
+    facts, environ = trial.facts, _settings(trial.facts)
     # Each value of NCCL_HOSTID is a host of its own to the library.
-    one_host = trial.group == "host" and "NCCL_HOSTID" not in os.environ
+    one_host = trial.group == "host" and "NCCL_HOSTID" not in environ
     ways = ["shared memory"] * ("SHM" in route.transports) + ["the network"] * (one_host and "NET" in route.transports)
     if not ways or nccl_number(environ, "NCCL_P2P_DISABLE", 0) or not _level(environ, "NCCL_P2P_LEVEL", "PXB"):
         return None
@@ -120,6 +120,11 @@ def _detour(trial: Trial, route: Route, gpu: PciGpu) -> Finding | None:
         return None
     summary = f"the library goes through {' and '.join(ways)} between GPUs that {link} joins"
     return finding("collective-avoids-gpu-links", _library(facts), summary, "observed", severity="warning")
+
+
+def _settings(facts: HostFacts) -> Mapping[str, str]:
+    """Returns the job's settings, under those that a check or an experiment has given this process."""
+    return {**facts.topology.environ, **os.environ}
 
 
 def _level(environ: Mapping[str, str], name: str, default: str) -> int:
