@@ -120,12 +120,25 @@ def nvlink_between(source: str, target: str) -> Link | None:
             return None
         library = _Library()
         # Through a switch, the GPU with fewer links sets the rate.
-        count = min(_links_towards(library, source, target), _links_towards(library, target, source))
+        count = min(_links_towards(library, source, [target]), _links_towards(library, target, [source]))
         rate = count * _link_speed(library, source) if count else 0
         return Link(f"NVLink x{count}", rate) if rate else None
 
 
-def _links_towards(library: "_Library", address: str, other: str) -> int:
+def nvlinks_to_all(source: str, targets: Sequence[str]) -> Link | None:
+    """Returns the active NVLinks from one GPU to these others together. None unless they lead to each."""
+    with _started() as error:
+        if error:
+            return None
+        library = _Library()
+        if not all(_links_towards(library, source, [target]) for target in targets):
+            return None
+        count = _links_towards(library, source, targets)
+        rate = count * _link_speed(library, source) if count else 0
+        return Link(f"NVLink x{count}", rate) if rate else None
+
+
+def _links_towards(library: "_Library", address: str, others: Sequence[str]) -> int:
     ask, names = library.ask, library.names
     gpu = ask("nvmlDeviceGetHandleByPciBusId", address.encode())
 
@@ -133,7 +146,7 @@ def _links_towards(library: "_Library", address: str, other: str) -> int:
         if ask("nvmlDeviceGetNvLinkRemoteDeviceType", gpu, link) == names.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             return True
         end = ask("nvmlDeviceGetNvLinkRemotePciInfo", gpu, link)
-        return end is not None and f"{end.domain:04x}:{end.bus:02x}:{end.device:02x}.0" == other
+        return end is not None and f"{end.domain:04x}:{end.bus:02x}:{end.device:02x}.0" in others
 
     links = range(0 if gpu is None else names.NVML_NVLINK_MAX_LINKS)
     return sum(leads_there(link) for link in links if ask("nvmlDeviceGetNvLinkState", gpu, link))

@@ -49,6 +49,11 @@ class Stopwatch:
             CALL_HOOKS.timing.stopwatch = outer
 
     @property
+    def count(self) -> int:
+        """Returns how many calls it has recorded."""
+        return len(self._recorded)
+
+    @property
     def symbols(self) -> str:
         """Returns the functions that were really called."""
         return ", ".join(dict.fromkeys(each.entry.symbol for each in self._recorded))
@@ -61,15 +66,20 @@ class Stopwatch:
 
     def replay(self, rounds: int) -> float:
         """Repeats the recorded calls in C, and gives the seconds of one round. Each must return a status."""
-        calls = (_Call * len(self._recorded))(*(each.call for each in self._recorded))
-        pointers = [each.table.pointer(each.entry.op, each.call.function) for each in self._recorded]
+        return self.play(range(len(self._recorded)), rounds)
+
+    def play(self, order: Sequence[int], rounds: int = 1) -> float:
+        """Replays the recorded calls that have these indices, in this order."""
+        chosen = [self._recorded[index] for index in order]
+        calls = (_Call * len(chosen))(*(each.call for each in chosen))
+        pointers = [each.table.pointer(each.entry.op, each.call.function) for each in chosen]
         for call, pointer in zip(calls, pointers, strict=True):
             call.function = address_of(pointer)
         failure = (c_int * 2)()
         with in_flight(self.symbols):
             nanoseconds: int = native().hva_replay(clock(), calls, len(calls), rounds, failure)
         if failure[1]:
-            failed = self._recorded[failure[0]]
+            failed = chosen[failure[0]]
             raise failed.table.error(failed.entry.op, failure[1], failed.args)
         return nanoseconds / 1e9 / rounds
 

@@ -17,7 +17,7 @@ from hva.machine.files import Root
 from hva.model.metric import Metric, Receipt, Unit
 from hva.model.topology import PciGpu, RdmaNic
 
-_FEWEST_SAMPLES = 3
+FEWEST_SAMPLES = 3
 _WARMUP = 2
 _SAMPLE_S = 0.02
 
@@ -104,7 +104,7 @@ class Meter(Fixture):
         """Counts as many samples as the settings allow and their time holds. None under `func`."""
         config, started = self.trial.settings.config, time.monotonic()
         for number in range(config.perf_samples if self.wanted else 0):
-            if number >= _FEWEST_SAMPLES and time.monotonic() - started > config.perf_time_s:
+            if number >= FEWEST_SAMPLES and time.monotonic() - started > config.perf_time_s:
                 return
             yield number
 
@@ -117,7 +117,7 @@ class Meter(Fixture):
             series.samples += samples
             series.oracle = ""
 
-    def record_rates(self, name: str, moved: int, seconds: Sequence[float], receipt: Receipt, size: int) -> None:
+    def record_rates(self, name: str, moved: float, seconds: Sequence[float], receipt: Receipt, size: int) -> None:
         """Adds samples in GB/s, from the seconds that moving `moved` bytes took in each sample."""
         self.record(name, "GB/s", [moved / each / 1e9 if each else 0.0 for each in seconds], receipt, size)
 

@@ -1,5 +1,7 @@
 """The rates that a path's links are built for, whatever they have trained to: an idle GPU's drops to 2.5 GT/s."""
 
+from collections.abc import Sequence
+
 from hva.machine import kfd
 from hva.machine.files import Root
 from hva.machine.pci import DEVICES, Function, function_above, links_above
@@ -51,6 +53,15 @@ def xgmi_link(root: Root, source: str, target: str) -> Link | None:
             rate, one = link["max_bandwidth"] / 1000, link.get("min_bandwidth", 0) / 1000
             return Link(f"xGMI at {rate:g} GB/s", rate, one if 0 < one < rate else None)
     return None
+
+
+def xgmi_links_to_all(root: Root, source: str, targets: Sequence[str]) -> Link | None:
+    """Returns the links from one AMD GPU to these others together. None unless they lead to each."""
+    links = [link for target in targets if (link := xgmi_link(root, source, target))]
+    if not links or len(links) < len(targets):
+        return None
+    rate, reach = sum(link.rate for link in links), sum(link.reach or link.rate for link in links)
+    return Link(f"xGMI to {len(links)} GPU(s)", rate, reach if reach < rate else None)
 
 
 def rdma_link(root: Root, nic: RdmaNic, gbps: float | None, gpu: PciGpu | None) -> Link | None:

@@ -12,9 +12,10 @@ from statistics import median
 from msgspec.structs import replace
 
 from hva.diagnose.table import finding
+from hva.measure.collectives import HEADROOM
 from hva.measure.samples import paired_ratio
 from hva.model.metric import Metric, Receipt
-from hva.model.parts import Part, device_part
+from hva.model.parts import THE_FABRIC, Part, device_part
 from hva.model.report import Entry
 from hva.model.result import Finding, Result, Severity
 from hva.model.settings import Config, Settings
@@ -82,9 +83,16 @@ def receipt_of(metric: Metric) -> Receipt:
 
 
 def is_named_by(glob: str, metric: Metric, beside: Sequence[Metric]) -> bool:
-    """Tells whether a glob names the metric. A glob that gives no size means a metric's largest."""
+    """Tells whether a glob names the metric. A glob that gives no size means a metric's largest.
+
+    A collective's metric also answers to its name behind its span, such as `cluster.busbw`.
+    """
     largest = all((other.size or 0) <= (metric.size or 0) for other in beside if other.name == metric.name)
-    return largest if fnmatchcase(metric.name, glob) else fnmatchcase(metric.label, glob)
+    span = receipt_of(metric).span
+    prefixes = ("", f"{span}.") if span else ("",)
+    if any(fnmatchcase(prefix + metric.name, glob) for prefix in prefixes):
+        return largest
+    return any(fnmatchcase(prefix + metric.label, glob) for prefix in prefixes)
 
 
 def bounds_for(metric: Metric, config: Config) -> dict[str, float]:
@@ -94,7 +102,7 @@ def bounds_for(metric: Metric, config: Config) -> dict[str, float]:
 def _against_link(metric: Metric, config: Config) -> Iterator[tuple[str, str]]:
     receipt = receipt_of(metric)
     if receipt.link and (share := share_of_link(metric)):
-        if metric.median > _ABOVE_LINK * receipt.link.rate:
+        if metric.median > (HEADROOM if receipt.span else _ABOVE_LINK) * receipt.link.rate:
             yield IMPLAUSIBLE, f"{share}, which can carry {receipt.link.rate:g} GB/s"
         elif receipt.saturates and metric.median < config.link_share * (receipt.link.reach or receipt.link.rate):
             yield "slow-for-its-link", share
@@ -135,7 +143,8 @@ def _against_bounds(metric: Metric, beside: Sequence[Metric], config: Config) ->
 
 def _against_smaller_sizes(metric: Metric, beside: Sequence[Metric]) -> Iterator[tuple[str, str]]:
     size = metric.size or 0
-    if not metric.higher_is_better or size < _FLAT_FROM:
+    # Among many hosts, a ring's steps can take longer than its data at any size.
+    if not metric.higher_is_better or size < _FLAT_FROM or receipt_of(metric).span == "cluster":
         return
     times = {other.size: other.size / other.median for other in beside if other.name == metric.name and other.size}
     small = min((each for each in times if each * _FLAT_SPAN <= size), key=times.__getitem__, default=None)
@@ -197,12 +206,19 @@ def _complaints(entries: Sequence[Entry], hosts: Mapping[int, str], settings: Se
     for entry in entries:
         for shortfall in shortfalls_of(entry.results, settings.config):
             receipt = receipt_of(shortfall.metric)
-            part = device_part(hosts[entry.results[shortfall.slot].rank], receipt.device)
+            part = _part_of(receipt, hosts[entry.results[shortfall.slot].rank])
             twice = f" ({receipt.other_median:.4g} in another run)" if receipt.other_median else ""
             found.setdefault((shortfall.cause, part), []).append((entry.id, shortfall.summary + twice))
     for (cause, part), seen in found.items():
         more = f"; and {len(seen) - 1} more" if seen[1:] else ""
         yield cause, part, seen[0][1] + more, tuple(dict.fromkeys(check for check, _ in seen))
+
+
+def _part_of(receipt: Receipt, host: str) -> Part:
+    """Returns the part that a figure speaks of. A collective's doesn't tell which of its ranks is slow."""
+    if receipt.span == "cluster":
+        return THE_FABRIC
+    return Part("host", host) if receipt.span else device_part(host, receipt.device)
 
 
 def _missing(

@@ -10,6 +10,8 @@ from hva.model.units import format_size
 
 # A GB is 1e9 bytes.
 Unit = Literal["GB/s", "us/op"]
+# The GPUs of a collective: a host's, a host's through their NICs, or those of several hosts.
+Span = Literal["host", "nics", "cluster"]
 _DIGITS = 6
 
 
@@ -37,6 +39,8 @@ class Receipt(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ceiling: float | None = None
     # Metrics of one family and timer are each other's siblings, like the pairs of a peer matrix.
     family: str = ""
+    # Set for a collective. Its figure is the whole group's, and only the group's first rank reports it.
+    span: Span | None = None
 
     # The comparison that passed after the last sample.
     oracle: str = ""

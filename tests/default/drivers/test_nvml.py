@@ -111,8 +111,9 @@ def test_the_counters_of_each_generation_are_read_without_asking_each_link_for_i
 
 def test_a_pair_is_rated_by_the_nvlinks_that_can_join_it(library):
     script = f"import hva.drivers.nvml as n; a = {ADDRESSES}; print(n.nvlink_between(*a[:2]), n.nvlink_between(*a[1:]))"
+    script += "; print(n.nvlinks_to_all(a[0], a[1:2]), n.nvlinks_to_all(a[2], a[:2]))"
     printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | library, text=True)
-    assert printed == "Link(name='NVLink x6', rate=150.0, reach=None) None\n"
+    assert printed == "Link(name='NVLink x6', rate=150.0, reach=None) None\n" * 2
 
 
 def test_a_library_that_does_not_start_gives_the_name_of_its_error(library):

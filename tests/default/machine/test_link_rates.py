@@ -1,6 +1,6 @@
 import pytest
 
-from hva.machine.link_rates import host_link, pcie_link, rdma_link, xgmi_link
+from hva.machine.link_rates import host_link, pcie_link, rdma_link, xgmi_link, xgmi_links_to_all
 from hva.machine.pci import share_a_switch
 from hva.model.metric import Link
 from support.sysfs import KFD, Tree, node
@@ -49,6 +49,15 @@ def test_xgmi_is_rated_for_each_pair():
     first, second, third = (gpu.bdf for gpu in tree.gpus)
     assert xgmi_link(tree.root(), first, second) == Link("xGMI at 64 GB/s", 64)
     assert xgmi_link(tree.root(), first, third) is None
+
+
+def test_a_gpus_xgmi_links_add_up_only_if_they_lead_to_every_other():
+    tree = node(4)
+    for link in (1, 2):
+        tree.put(f"{KFD}/1/io_links/{link}", properties=f"type 11\nnode_to {link + 1}\nmax_bandwidth 64000")
+    first, *others = (gpu.bdf for gpu in tree.gpus)
+    assert xgmi_links_to_all(tree.root(), first, others[:2]) == Link("xGMI to 2 GPU(s)", 128)
+    assert xgmi_links_to_all(tree.root(), first, others) is None
 
 
 def test_of_several_xgmi_links_a_copy_engine_reaches_one():

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hva.measure.perf_keys import parse
@@ -41,7 +42,7 @@ def bandwidth_charts(report: Report) -> list[Chart]:
     for entry in report.tests:
         paths: dict[str, dict[str, list[Metric]]] = {}
         for metric in _first_metrics(entry):
-            if metric.unit == "GB/s" and (metric.size or 0) > 0 and is_measurement(metric.median):
+            if _is_rate(metric) and not receipt_of(metric).span:
                 paths.setdefault(metric.name.rpartition(".")[0] or metric.name, {}).setdefault(metric.name, []).append(
                     metric
                 )
@@ -49,6 +50,37 @@ def bandwidth_charts(report: Report) -> list[Chart]:
             if curves := {name: metrics for name, metrics in series.items() if len(metrics) > 1}:
                 charts.append(_chart(f"{entry.id}: {path}", curves))
     return charts
+
+
+def bus_charts(report: Report) -> list[Chart]:
+    """Returns a chart for each collective's check, with a line for each operation, from its slowest group."""
+    charts, hosts = [], {node.rank: node.host for node in report.nodes}
+    for entry in report.tests:
+        groups = [(result.rank, curves) for result in entry.results if (curves := _bus_curves(result.metrics))]
+        if groups:
+            rank, curves = min(groups, key=lambda group: _at_largest_size(group[1]))
+            receipt = receipt_of(next(iter(curves.values()))[0])
+            where = "" if receipt.span == "cluster" else f" of {hosts.get(rank, f'rank {rank}')}"
+            among = f", the slowest of {len(groups)} hosts" if groups[1:] else ""
+            charts.append(_chart(f"{entry.id}: {receipt.device}{where}{among}", curves))
+    return charts
+
+
+def _bus_curves(metrics: Sequence[Metric]) -> dict[str, list[Metric]]:
+    curves: dict[str, list[Metric]] = {}
+    for metric in metrics:
+        operation, _, figure = metric.name.rpartition(".")
+        if figure == "busbw" and receipt_of(metric).span and _is_rate(metric):
+            curves.setdefault(operation or "all_reduce", []).append(metric)
+    return curves
+
+
+def _at_largest_size(curves: dict[str, list[Metric]]) -> float:
+    return max(next(iter(curves.values())), key=lambda metric: metric.size or 0).median
+
+
+def _is_rate(metric: Metric) -> bool:
+    return metric.unit == "GB/s" and (metric.size or 0) > 0 and is_measurement(metric.median)
 
 
 def _first_metrics(entry: Entry) -> list[Metric]:
