@@ -241,7 +241,8 @@ class HostSearch:
 
         Returns the hosts of the halves that passed. Where both halves fail, no one host is the cause.
         """
-        waiting = [(block, size) for block in blocks if (size := self._failed_at(block)) <= len(healthy)]
+        sized = ((block, self._failing_size(block, len(healthy))) for block in blocks)
+        waiting = [(block, size) for block, size in sized if size <= len(healthy)]
         returned, failures, spare = list[str](), dict[Hosts, int](), list(healthy)
         while waiting and self._has_time():
             spare = [host for host in spare if host not in self._trials.lost]
@@ -264,11 +265,15 @@ class HostSearch:
             waiting = later
         return returned
 
-    def _failed_at(self, block: Hosts) -> int:
-        """Returns the size of the smallest group, larger than the block, in which a host of it has failed."""
+    def _failing_size(self, block: Hosts, healthy: int) -> int:
+        """Returns the size of the smallest group, larger than the block, in which a host of it has failed.
+
+        A small block that has met only large ones gets a size at which the healthy hosts make separate groups.
+        """
         trials = (trial for host in block for trial in self._trials.of[host] if not trial.good)
         sizes = (size for trial in trials if (size := len(trial.hosts)) > len(block))
-        return min(sizes, default=len(self._trials.position))
+        size, share = min(sizes, default=len(self._trials.position)), healthy // (CONFIRMATIONS + 2)
+        return min(size, share) if len(block) < share else size
 
 
 def _halves(block: Hosts) -> list[Hosts]:
