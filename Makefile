@@ -6,9 +6,12 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8
 VM := $(BIN)/python scripts/rdma_vm
+NCCL := .cache/nccl/2.32.7
+OLDER_NCCL := .cache/nccl/2.28.9
 
 .PHONY: dist wheelhouse ptx run test test-opencl test-browser test-install test-toolchain test-gpu test-machines lint bench lock clean runtime tools toolchain
 .PHONY: evidence docs fuzz hooks test-docs test-proof kernels pin-kernels test-cluster run-rdma test-rdma vm-ready
+.PHONY: run-nccl test-nccl
 
 run: runtime
 	$(BIN)/hva --allow-cpu $(ARGS)
@@ -47,10 +50,25 @@ test-machines: tools
 test-cluster: tools
 	$(BIN)/python scripts/loopback_cluster.py $(BIN)/pytest tests/cluster $(ARGS)
 
+run-nccl: runtime $(NCCL)
+	HVA_NCCL_LIBRARY=$(abspath $(NCCL))/nvidia/nccl/lib/libnccl.so.2 \
+		$(BIN)/hva --backend sim-cuda --filter-category 'collective/host' $(ARGS)
+
+test-nccl: tools $(NCCL) $(OLDER_NCCL)
+	$(BIN)/pytest tests/nccl $(SIDE_BY_SIDE) $(ARGS)
+
+# The wheels stay out of the .venv, where every run would find them.
+$(NCCL): WHEEL := nvidia-nccl-cu13
+$(OLDER_NCCL): WHEEL := nvidia-nccl-cu12
+$(NCCL) $(OLDER_NCCL): | runtime
+	@mkdir -p $(@D)
+	part=$$(mktemp -d $@.XXXXXX) && trap 'rm -rf $$part' EXIT \
+		&& $(INSTALL) --no-deps --target $$part/wheel $(WHEEL)==$(@F) && { [ -d $@ ] || mv -T $$part/wheel $@; }
+
 run-rdma: runtime vm-ready
 	$(VM) --writable . $(BIN)/hva -n 2 --hca rxe0,rxe1 --filter-category 'verbs/*' $(ARGS)
 
-test-rdma: tools vm-ready
+test-rdma: tools vm-ready $(NCCL)
 	$(VM) --peer --timeout 4200 $(BIN)/pytest tests/rdma $(ARGS)
 
 # The guest is slow and forgets what it compiles.

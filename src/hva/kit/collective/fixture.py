@@ -19,7 +19,7 @@ from hva.drivers.errors import DriverError
 from hva.inject.injector import active_injector
 from hva.kit.collective.cases import SIZE_FOR_MANY, SIZES, Case, Operation, cases_of
 from hva.kit.collective.library import load, read_log
-from hva.kit.collective.needs import a_library, several_gpus, several_hosts
+from hva.kit.collective.needs import a_library, library_network, several_gpus, several_hosts
 from hva.kit.collective.rails import require_rails_to_meet
 from hva.kit.collective.roll_call import RollCall
 from hva.kit.collective.route import judge_route
@@ -60,7 +60,7 @@ class Communicator(Fixture):
     A step that fails or hangs on any rank aborts the communicator, and fails on all with the ranks at fault named.
     """
 
-    needs: ClassVar[tuple[Need, ...]] = (several_hosts, a_library)
+    needs: ClassVar[tuple[Need, ...]] = (several_hosts, a_library, library_network)
     part = "gpu"
     group: ClassVar[GroupKind] = "all"
     _own_node = False
@@ -260,7 +260,7 @@ class HostCommunicator(Communicator):
 class NicCommunicator(Communicator):
     """NCCL or RCCL among the GPUs of one host, through their NICs. Its check needs a fresh process."""
 
-    needs = (several_gpus, USABLE_NIC, a_library)
+    needs = (several_gpus, USABLE_NIC, a_library, library_network)
     group = "host"
     _own_node = True
 

@@ -26,6 +26,8 @@ _FIRST_FOR = {
     "gfx942": (2, 18),
     "gfx950": (2, 22),
 }
+# The first release that can do a collective with copy engines alone.
+_COPIES_SINCE = (2, 28)
 _LOG_LIMIT = 16 * MiB
 
 
@@ -43,6 +45,8 @@ def describe(trial: Trial) -> CollectiveLibrary:
     name = f"the test double of {name}" if loaded.path == DOUBLE else name
     release = release_of(loaded.table) if loaded.table.has("collective_version") else (2, 0, 0)
     version, unfit = ".".join(map(str, release)), _why_too_old(release, runtime)
+    if loaded.copies_only and release < _COPIES_SINCE:
+        unfit = "has no collective that the simulator can run: that takes {}.{}".format(*_COPIES_SINCE)
     if loaded.own_hip and not unfit:
         unfit, how = "has a HIP runtime of its own", f"check both with HVA_HIP_LIBRARY={loaded.own_hip}"
     lack = lacks_software(f"{name} {version} ({loaded.path}) {unfit}; {how}") if unfit else None

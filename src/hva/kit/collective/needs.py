@@ -36,3 +36,13 @@ def library_kernels(trial: Trial) -> Unmet | None:
     if trial.facts.collectives and trial.facts.collectives.copies_only:
         return lacks_by_design("it takes one of NCCL's kernels, which the simulator can't run")
     return None
+
+
+@need("a network that the collective library can use on this GPU", after=[a_library])
+def library_network(trial: Trial) -> Unmet | None:
+    library = trial.facts.collectives
+    if not library or not library.copies_only:
+        return None
+    if trial.facts.topology.nics and tuple(map(int, (library.version or "0").split("."))) >= (2, 32):
+        return None
+    return lacks_by_design("between hosts, the simulator runs only NCCL 2.32 or later, and only over RDMA")

@@ -10,7 +10,7 @@ from hva.machine.files import Entry, Link, Root
 from hva.model.facts import HostFacts
 from hva.model.topology import PciGpu, PciPath, Switch
 
-_PEER_MEMORY_MODULES = {
+PEER_MEMORY_MODULES = {
     "hip": "/sys/kernel/mm/memory_peers/amdkfd/version",
     "cuda": "/sys/module/nvidia_peermem/version",
 }
@@ -33,7 +33,7 @@ class SimulatedHost(Host):
             "/boot/config-simulated": "CONFIG_PCI_P2PDMA=y\nCONFIG_DMABUF_MOVE_NOTIFY=y",
         }
         if not variants.has("no-peer-memory"):
-            files[_PEER_MEMORY_MODULES[self._api]] = "1.0"
+            files[PEER_MEMORY_MODULES[self._api]] = "1.0"
         for address in (Device(self._api, index).pci_address.lower() for index in range(COUNT)):
             files[f"/sys/devices/{_PCI_ROOT}/{address}/numa_node"] = "0"
             files[f"/sys/bus/pci/devices/{address}"] = Link(f"../../../devices/{_PCI_ROOT}/{address}")

@@ -6,10 +6,13 @@ import re
 from functools import cache
 from typing import Any
 
-from hva.drivers.gpu.sim import simulator
+from hva.drivers.errors import LibraryError
+from hva.drivers.gpu.sim import simulator, variants
 from hva.drivers.gpu.sim.devices import COUNT, Device, model_of
+from hva.drivers.gpu.sim.host import PEER_MEMORY_MODULES
 from hva.drivers.gpu.sim.library import Export
-from hva.drivers.gpu.sim.nccl import image, nvml, runtime
+from hva.drivers.gpu.sim.nccl import nvml, runtime
+from hva.drivers.gpu.sim.nccl.image import Image, redirect
 from hva.drivers.linux import memory_file
 from hva.drivers.native import address_of
 
@@ -28,8 +31,9 @@ _SETTINGS = {
 # Soft-RoCE is nowhere in the PCI tree, so NCCL takes it to be far from every GPU.
 _NETWORK_SETTINGS = {"NCCL_NET_GDR_LEVEL": "SYS", "NCCL_CROSS_NIC": "1"}
 
+_libc = ctypes.CDLL(None, use_errno=True)
 # The library holds their addresses for as long as the process lives.
-_callbacks: dict[tuple[str, Export], Any] = {}
+_callbacks: dict[str, Any] = {}
 
 
 def prepare(host: str, own_node: bool) -> None:
@@ -41,24 +45,41 @@ def prepare(host: str, own_node: bool) -> None:
 
 @cache
 def attach(path: str) -> bool:
-    """Points a loaded libnccl at the simulator. Returns False, and changes nothing, if it has no CUDA runtime."""
-    entries = image.symbols(path, _RUNTIME)
+    """Points a loaded libnccl at the simulator. Returns False, and changes nothing, if it holds no code for GPUs.
+
+    Raises LibraryError for a build that would use a real GPU.
+    """
+    library = Image(path)
+    entries, variables = library.symbols(_RUNTIME), library.symbols(_NVML)
     names = {entry.name for entry in entries}
-    if "cudaGetDevice" not in names:
+    if "cudaGetDevice" not in names or not variables:
+        if library.has_section(".nv_fatbin"):
+            raise LibraryError(f"{path} can't run over the simulator, as PyPI's build can: it lacks the symbols")
         return False
     release = 12 if "cudaGetDeviceProperties_v2" in names else 13
-    image.redirect({entry: _serve(entry.name, runtime.export_of(entry.name, release)) for entry in entries})
-    for variable in image.symbols(path, _NVML):
+    redirect({entry: _serve(entry.name, runtime.export_of(entry.name, release)) for entry in entries})
+    for variable in variables:
         ctypes.c_uint64.from_address(variable.address).value = _serve(variable.name, nvml.export_of(variable.name))
+    library.rebind("access", address_of(_ACCESS))
     return True
+
+
+def _access(path: bytes, mode: int) -> int:
+    """Shows NCCL the simulated host's peer-memory module, without which no NIC may reach a GPU's memory."""
+    if path == PEER_MEMORY_MODULES["cuda"].encode() and not variants.has("no-peer-memory"):
+        return 0
+    return int(_libc.access(path, mode))
+
+
+_ACCESS = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_int, use_errno=True)(_access)
 
 
 def _serve(symbol: str, export: Export) -> int:
     """Returns the address of a C function for the export. The hundreds of calls that NCCL never makes share one."""
-    key = "the CUDA runtime" if export.function is runtime.refuse else symbol, export
-    if key not in _callbacks:
-        _callbacks[key] = simulator("cuda").callback(*key)
-    return address_of(_callbacks[key])
+    name = "the CUDA runtime" if export.function is runtime.refuse else symbol
+    if name not in _callbacks:
+        _callbacks[name] = simulator("cuda").callback(name, export)
+    return address_of(_callbacks[name])
 
 
 @cache
