@@ -15,9 +15,10 @@ from hva.agent.loop import WorkerLoop
 from hva.agent.processes import DEATH_WAIT_S, Capture, describe_exit
 from hva.agent.worker import AWAITING, partner_ended
 from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
-from hva.drivers.collective.log import excerpt
+from hva.drivers.collective.log import excerpt, read_route
 from hva.drivers.linux import memory_file
 from hva.kit.outcomes import after_first_failure
+from hva.model.collective import Route
 from hva.model.messages import FromWorker, HostFactsUpdate, Job, JobResult, PeerExited, PeerMessage, Ping
 from hva.model.result import STARTING, Result
 from hva.model.units import KiB
@@ -40,9 +41,14 @@ class _LibraryLog:
             return ""
         head = os.pread(self.descriptor, _LOG_END, start)
         tail = os.pread(self.descriptor, _LOG_END, max(start + len(head), self._taken - _LOG_END))
+        if start + len(head) + len(tail) < self._taken:  # Half lines on both sides of the gap would read as one.
+            head, tail = head[: head.rfind(b"\n") + 1], tail.partition(b"\n")[2]
         failed = result.outcome == "fail" and result.failed_by != "partner"
         kept = excerpt((head + tail).decode(errors="replace"), failed=failed)
         return kept and kept.rstrip("\n") + "\n"
+
+    def route(self) -> Route:
+        return read_route(os.pread(self.descriptor, 4 * _LOG_END, 0).decode(errors="replace"))
 
 
 class WorkerMonitor:
@@ -206,7 +212,10 @@ class WorkerMonitor:
 
     def _finish(self, done: JobResult) -> None:
         self.job, self._done, self.deadline = None, None, math.inf
-        if output := self._library_log.take(done.result) + self._output.take():
+        logged = self._library_log.take(done.result)
+        if logged and done.result.synth:  # The worker could not tell its route itself.
+            done = replace(done, result=replace(done.result, route=self._library_log.route()))
+        if output := logged + self._output.take():
             done = replace(done, result=replace(done.result, output=output))
         self._report(done)
 

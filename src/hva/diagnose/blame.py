@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from signal import SIGKILL, SIGTERM
 
+from hva.diagnose.case import End
 from hva.diagnose.collective import FailedCollective
 from hva.diagnose.layers import Layer, LayerSearch
 from hva.diagnose.reasoning import UNKNOWN
@@ -27,13 +28,12 @@ def blame(failed: FailedCollective, search: LayerSearch, also_failed: Sequence[s
         return _of_layer(failed, search.culprit)
     tried = "; it passes at times" if search.intermittent else ""
     if search.cleared and not search.intermittent:
-        tried += f"; it also fails without {', and without '.join(layer.name for layer in search.cleared)}"
+        tried += f"; it also fails with {' or '.join(layer.setting for layer in search.cleared)}"
     tried += f"; {', '.join(also_failed[:3])} failed on these parts too" if also_failed else ""
     if (member := next((each for each in failed.failures if _is_the_librarys(failed.results[each])), None)) is not None:
         end = failed.ends[member]
-        library = Part("component", end.host, "RCCL" if end.api == "hip" else "NCCL")
         summary = f"on {end.gpu_part.label}: {failed.results[member].reason}{tried}"
-        return finding("collective-library-broken", library, summary, "observed")
+        return broken_library(end, summary)
     reason = failed.results[failed.failures[0]].reason
     if 0 < len(failed.suspects) <= _MOST_SUSPECTS:
         gpus = one_of(dict.fromkeys(failed.ends[member].gpu_part for member in failed.suspects))
@@ -47,6 +47,11 @@ def blame(failed: FailedCollective, search: LayerSearch, also_failed: Sequence[s
         else failed.ends[0].gpu_part
     )
     return finding(UNKNOWN, part, f"the cause is unknown, and no simpler work fails{tried}", "observed")
+
+
+def broken_library(end: End, summary: str) -> Finding:
+    library = Part("component", end.host, "RCCL" if end.api == "hip" else "NCCL")
+    return finding("collective-library-broken", library, summary, "observed")
 
 
 def _of_layer(failed: FailedCollective, layer: Layer) -> Finding:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hva.diagnose.blame import broken_library
 from hva.diagnose.case import Case, End, unstarted_case
 from hva.diagnose.limits import limit_finding
 from hva.diagnose.reasoning import UNKNOWN, Conclusion
@@ -81,7 +82,8 @@ class Diagnosis:
             groups = _failed_groups(spec, runs.worst) if runs.failed else []
             if self._session.settings.repeat == 1 and groups and all(collectives.recall(spec, each) for each in groups):
                 break
-        if self._enabled and _is_unexpected(step, runs) and groups:
+        # All groups are diagnosed side by side, so the bound on the number of cases is not for them.
+        if groups and self._session.settings.config.diagnose and _is_unexpected(step, runs):
             causes = zip(groups, collectives.diagnose(spec, groups), strict=True)
             yield _with(runs, settled, {_first_failed(group): Conclusion(cause) for group, cause in causes})
 
@@ -155,6 +157,8 @@ class Diagnosis:
     def _why_broken(self, spec: CheckSpec, slot: RankSlot, unmet: Unmet) -> Finding:
         if limit := limit_finding(self._layout.facts[slot.host], unmet.as_result()):
             return limit
+        if (library := self._layout.facts[slot.host].collectives) and unmet == library.problem:
+            return broken_library(self.end_of(slot), unmet.reason)
         if unmet == self._layout.facts[slot.host].runtime.problem:
             unmet = replace(unmet, of_the_gpu=True)
         return self._reason(unstarted_case(spec, unmet, self.end_of(slot)), [slot]).finding

@@ -212,7 +212,7 @@ def detail(entry: Entry, ranks: int) -> str:
     if len(culprits) > 1 and culprits[0].failed_by == "partner":  # The reason names the rank that they waited for.
         culprits = []
     reason = _whereabouts(culprits[0], ranks) + culprits[0].reason if culprits else entry.reason
-    others = [_whereabouts(result, ranks).removesuffix(": ") for result in culprits[1:]]
+    others = [place for result in culprits[1:] if (place := _whereabouts(result, ranks).removesuffix(": "))]
     also = others and f"failed too on {first_few(others)}"
     return "; ".join(part for part in (entry.note, rate, reason, also, entry.ticket) if part) or "by policy"
 
