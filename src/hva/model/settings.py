@@ -145,5 +145,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         return self.hosts[: -(-self.ranks // self.ranks_per_host)]
 
     @property
+    def spans_hosts(self) -> bool:
+        """Tells whether the run has several hosts. A worker's copy of `hosts` has only its own."""
+        return self.ranks > self.ranks_per_host
+
+    @property
     def filtered(self) -> bool:
         return (self.filter_id, self.filter_category, self.filter_class) != (None, None, None)

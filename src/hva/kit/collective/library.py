@@ -61,7 +61,7 @@ def load(trial: Trial, *, own_node: bool = False) -> Loaded:
 
     def load_once() -> Loaded:
         os.environ.update(_settings(trial, own_node))
-        networked = own_node or len(trial.settings.hosts_with_ranks) > 1
+        networked = own_node or trial.settings.spans_hosts
         return open_library(trial.facts.runtime, trial.facts.name, networked=networked)
 
     return warm("collective library", load_once)
