@@ -12,15 +12,15 @@ from hva.model.parts import Part
 from hva.model.result import Finding, Result
 from hva.model.spec import CheckSpec
 
-# These are about work that no collective does.
-_BESIDE_THE_POINT = {"known-bug", "hip-vmm-bug"}
+# These are about work that no collective does, or a route that the library does without.
+_BESIDE_THE_POINT = {"known-bug", "hip-vmm-bug", "nvidia-peermem-missing", "amd-peermem-missing"}
 # The causes that stop a collective or damage its data. Others, such as a slow link, fail the gate and explain nothing.
-_IN_A_HOST = {rule.cause for rule in RULES if rule.on in ("gpu", "peers")} - _BESIDE_THE_POINT | {
+_IN_A_HOST = {rule.cause for rule in RULES if rule.on in ("gpu", "peers")} | {
     *("fabric-misconfigured", "gpu-links-down", "shm-small", "shm-unwritable", "open-files-low", "thread-limit-low"),
     *("nccl-net-unavailable", "nccl-setting-unmatched", "nccl-file-malformed", "socket-interface-no-address"),
 }
 _BETWEEN_HOSTS = {"socket-interface-local", "socket-interface-down", "imex-channel-missing", "imex-needs-recovery"}
-_OVER_NICS = {rule.cause for rule in RULES if rule.on in ("nic", "path", "gpudirect")} - _IN_A_HOST | {
+_OVER_NICS = {rule.cause for rule in RULES if rule.on in ("nic", "path", "gpudirect")} | {
     *("partition-key-unusable", "partition-missing", "gid-empty-slot"),
 }
 
@@ -118,6 +118,7 @@ def _named(results: Sequence[Result]) -> list[int]:
 def known_cause(failed: FailedCollective, findings: Iterable[Finding]) -> Finding | None:
     """Returns the error of another check that explains the failure. One about a suspect's devices comes first."""
     causes = _IN_A_HOST | (_OVER_NICS if failed.over_nics else set()) | (_BETWEEN_HOSTS if failed.hosts[1:] else set())
+    causes -= _BESIDE_THE_POINT
     fitting = [each for each in findings if each.severity == "error" and each.cause in causes and failed.has(each)]
     return max(fitting, key=failed.concerns_a_suspect, default=None)
 

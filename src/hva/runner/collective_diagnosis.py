@@ -10,7 +10,6 @@ from hva.diagnose.collective import FailedCollective, known_cause, unexplained_c
 from hva.diagnose.layers import LayerSearch
 from hva.diagnose.paths import Path, path_across_rails, paths_to_test, worst_path
 from hva.diagnose.reasoning import UNKNOWN
-from hva.diagnose.rules import Rule
 from hva.gate.selection import time_limit
 from hva.launch.session import Session
 from hva.model.facts import Group, RankSlot
@@ -157,9 +156,11 @@ class CollectiveDiagnosis:
                 seen.add(slot.host)
                 cases.append((inquiry, inquiry.case(uses, [slot], self._experiments)))
         conclusions = self._experiments.conclusions([case for _, case in cases])
-        # A GPU that is dead by itself fails its peers' copies too.
-        for (inquiry, _), each in sorted(zip(cases, conclusions, strict=True), key=lambda pair: _breadth(pair[1].rule)):
-            inquiry.cause = inquiry.cause or (each.finding if each.rule else None)
+        # A device that fails alone comes first, since it fails its partners' experiments too.
+        for kinds in (("gpu", "nic"), ("peers", "gpudirect")):
+            for (inquiry, _), each in zip(cases, conclusions, strict=True):
+                if not inquiry.cause and each.rule and each.rule.on in kinds:
+                    inquiry.cause = each.finding
 
     def _try_paths(self, inquiries: Sequence[_Inquiry], choose: Callable[[Sequence[Part]], list[Path]]) -> None:
         cases = []
@@ -215,10 +216,6 @@ class CollectiveDiagnosis:
 
 def _suspects(inquiry: _Inquiry) -> frozenset[RankSlot]:
     return frozenset(inquiry.slots[member] for member in inquiry.failed.suspects)
-
-
-def _breadth(rule: Rule | None) -> bool:
-    return rule is None or rule.on not in ("gpu", "nic")
 
 
 def _passed(results: Sequence[Result]) -> bool | None:

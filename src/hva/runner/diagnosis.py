@@ -98,6 +98,7 @@ class Diagnosis:
         return Runs(worst, runs.count, runs.failed)
 
     def _unexpected_failures(self, step: Step, runs: Runs) -> dict[RankSlot, Conclusion]:
+        """Diagnoses the failures, unless they are known ones."""
         return self._conclude(step.spec, runs.worst) if _is_unexpected(step, runs) else {}
 
     def explain(self, failures: Sequence[tuple[CheckSpec, Mapping[RankSlot, Result]]]) -> list[Finding | None]:

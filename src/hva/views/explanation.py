@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from textwrap import fill
 
 from hva.diagnose.case import EXPERIMENTS
+from hva.diagnose.layers import LAYERS
 from hva.diagnose.rules import RULES, Rule
 from hva.diagnose.table import Cause, families
 from hva.model.spec import CheckSpec
@@ -63,6 +64,9 @@ def causes_page() -> str:
     rules = [(*_terms(rule), f"`{rule.cause}`", rule.evidence, rule.kills or "") for rule in RULES]
     header = ("The check uses", "Symptom", "And", "Cause", "Evidence", "Dead")
     lines += ["", "## The rules", "", "The first that holds names the cause.", "", *_table(header, rules)]
+    layers = [(each.name, f"`{each.setting}`", f"`{each.cause}`") for each in LAYERS]
+    lead = "A failed collective that no rule explains runs again without each layer that it may have used, in turn."
+    lines += ["", "## The layers of a collective", "", lead, "", *_table(("Layer", "Setting", "Cause"), layers)]
     return "\n".join(lines) + "\n"
 
 

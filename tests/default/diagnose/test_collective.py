@@ -130,10 +130,11 @@ def test_a_primitives_finding_explains_only_a_group_that_uses_its_parts():
     assert known_cause(failed(replace(FABRIC, nics=("mlx5_1:1",)), 2), [mtu]) is None
 
 
-def test_a_warning_or_a_slow_link_explains_nothing():
+def test_a_warning_or_a_fault_that_only_slows_it_explains_nothing():
     gpu = Part("gpu", "n0", "1")
     others = [finding("pcie-downtrained", gpu, "x8"), finding("acs-redirect", gpu, "on", severity="warning")]
-    assert known_cause(failed(), others) is None
+    others.append(finding("nvidia-peermem-missing", Part("host", "n0"), "no module"))
+    assert known_cause(failed(FABRIC, 2), others) is None
     assert unexplained_checks(failed(), {others[0]: "links", finding("unknown", gpu, "odd"): "copy"}) == ["copy"]
 
 
