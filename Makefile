@@ -96,8 +96,8 @@ docs: runtime
 hooks: tools
 	$(BIN)/pre-commit install
 
-evidence: tools vm-ready
-	VENV=$(VENV) scripts/record_rigs.sh
+evidence: tools vm-ready $(NCCL)
+	VENV=$(VENV) NCCL=$(NCCL) scripts/record_rigs.sh
 
 bench: $(VENV)/.browser tools
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)

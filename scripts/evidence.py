@@ -14,6 +14,7 @@ from typing import get_args
 import msgspec
 
 from hva.agent.catalogue import load_builtin
+from hva.drivers.collective.find import DOUBLE
 from hva.drivers.gpu.tables import Function, declarations
 from hva.files.saved import read_report
 from hva.gaps.coverage import FOLDER, Evidence, Passed, Record, shipped_records
@@ -31,8 +32,10 @@ UNRUN = "compiled only"
 INTRODUCTION = f"""\
 For each check and back end, the strongest evidence that it works: it has passed on real `hardware`, on a real
 `software stack` with no hardware under it, on the vendor's runtime over an `emulator`, or on hva's own `simulator`,
-stand-ins and built sysfs trees. `{UNRUN}` means that it has passed on none, and `-` that the back end lacks its
-primitive. Hardware and emulator evidence gives its commit, and says when the check's file has changed since.
+stand-ins and built sysfs trees. For a collective check, `simulator` is real NCCL over the simulated GPU. `test double`
+means that it has passed only on hva's stand-in for NCCL and RCCL, which tests the check and says nothing of them.
+`{UNRUN}` means that it has passed on none, and `-` that the back end lacks its primitive. Hardware and emulator
+evidence gives its commit, and says when the check's file has changed since.
 
 `make docs` writes this section from the records in `src/hva/evidence`; [testing.md](testing.md) says how to add one.
 """
@@ -73,6 +76,8 @@ def record(rig: str, evidence: Evidence, reports: list[Report]) -> Record:
 
 def _most_that_it_shows(report: Report) -> Evidence:
     soft_nic = any(nic.vendor_id is None for node in report.nodes for nic in node.environment.rdma_devices[:1])
+    if any(node.environment.nccl_path == DOUBLE for node in report.nodes):
+        return "test double"
     if report.simulated or report.sysroot:
         return "simulator"
     return "software stack" if report.cpu_stand_in or soft_nic else "hardware"

@@ -9,6 +9,8 @@ trap 'rm -r "$out"' EXIT
 all=(--kind all --set perf_samples=3)
 gpu=("${all[@]}" --level burn --duration 0.5 --max-bytes 8MiB --filter-category 'gpu/*')
 pair=(-n 2 --hca rxe0,rxe1 "${all[@]}")
+collectives=(--max-bytes 64KiB --filter-category 'collective/*')
+nccl=$(realpath "$NCCL/nvidia/nccl/lib/libnccl.so.2")
 dmabuf=(--max-bytes 20KiB --checks scripts/stand_ins/dmabuf.py)
 
 run() { "$bin/hva" --quiet --report "$out/$1.json" "${@:2}"; }
@@ -28,6 +30,10 @@ in_the_vm() {
     run stand-ins.dmabuf "${dmabuf[@]}" --filter 'dmabuf_probe_*'
     STAND_IN=mlx5 run sim-cuda.mlx5 "${pair[@]}" "${dmabuf[@]}" --checks scripts/stand_ins/vendor_nics.py \
         --backend sim-cuda --filter-category verbs/hip_mixed
+    HVA_NCCL_LIBRARY=$nccl run nccl.nics -n 2 --hca rxe0,rxe1 --backend sim-cuda --max-bytes 8KiB --filter 'nics_*'
+    for api in hip cuda; do
+        HVA_NCCL_LIBRARY=double run "double-$api.nics" -n 2 --hca rxe0,rxe1 --backend "sim-$api" --max-bytes 8KiB --filter 'nics_*'
+    done
     uname -r | cut -d. -f1,2 >"$out/kernel"
 }
 
@@ -36,16 +42,22 @@ HVA_SIM_MACHINE=gfx908 run sim-hip.gfx908 --backend sim-hip --filter 'Hdp_*'
 HVA_SIM_MACHINE=gfx908 run sim-hip.textures --backend sim-hip --filter 'Texture_*'
 run sim-cuda "${gpu[@]}" --backend sim-cuda
 run pocl "${gpu[@]}" --allow-cpu
+HVA_NCCL_LIBRARY=$nccl run nccl "${collectives[@]}" --backend sim-cuda
+for api in hip cuda; do
+    HVA_NCCL_LIBRARY=double run "double-$api" "${collectives[@]}" --backend "sim-$api" -n 4 -hosts '127.0.0.[1-2]'
+done
 for vendor in amd nvidia; do
     PYTHONPATH=tests "$bin/python" -c "import pathlib, support.host; support.host.healthy('$vendor').save(pathlib.Path('$out/$vendor'))"
     run "trees.$vendor" --sysroot "$out/$vendor"
 done
-{ declare -p bin out all pair dmabuf; declare -f run in_the_vm; echo in_the_vm; } >"$out/guest.sh"
+{ declare -p bin out all pair dmabuf nccl; declare -f run in_the_vm; echo in_the_vm; } >"$out/guest.sh"
 "$bin/python" scripts/rdma_vm --timeout 1800 --writable . bash -e "$out/guest.sh"
 
 for api in hip cuda; do
     record "sim-$api" simulator "hva's simulated GPU under its ${api^^} table; with Soft-RoCE for GPUDirect"
+    record "double-$api" 'test double' "The test double of NCCL and RCCL, under the simulator's ${api^^} table"
 done
+record nccl simulator "NCCL $(basename "$NCCL") over the simulated GPU; with Soft-RoCE between ranks that pose as hosts"
 record pocl 'software stack' 'OpenCL on a CPU, through PoCL'
 record soft-roce 'software stack' "Soft-RoCE in a VM: Linux $(cat "$out/kernel"), rdma-core $(dpkg-query -W -f '${Version}' libibverbs1)"
 record stand-ins simulator 'Soft-RoCE, with stand-ins for dma-buf registration and the calls of mlx5 and ionic'

@@ -24,7 +24,7 @@ from hva.runner.reserve import Needs
 FOLDER = Path(__file__).parent.parent / "evidence"
 
 # The kinds of rig, from the strongest to the weakest.
-Evidence = Literal["hardware", "software stack", "emulator", "simulator"]
+Evidence = Literal["hardware", "software stack", "emulator", "simulator", "test double"]
 
 
 class Passed(Struct, frozen=True):

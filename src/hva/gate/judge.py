@@ -112,7 +112,7 @@ def _ran(group: Sequence[tuple[Decision, Result]], settings: Settings, spec: Che
     decision = next(decision for decision, result in group if result.outcome == reduced)
     reason = next((result.reason for result in results if result.outcome == reduced and result.reason), "")
     if spec.group in ("host", "all") and reduced == "fail" and len(results) > 1:
-        first = min((each for each in results if each.outcome == "fail"), key=lambda each: each.failed_by == "partner")
+        first = min((each for each in results if each.outcome == "fail"), key=_distance_from_the_cause)
         who = f"rank {first.rank}" + (f", {first.device}" if "collective" in spec.uses and first.device else "")
         reason = first.reason if first.failed_by == "partner" or first.suspects else f"{who}: {first.reason}"
     unseen = next((result.reason or "it could not be observed" for result in results if result.outcome == "na"), None)
@@ -141,6 +141,15 @@ def _ran(group: Sequence[tuple[Decision, Result]], settings: Settings, spec: Che
     if reduced == "pass":
         return _Judgement(decision, "pass", reason)
     return failure("unexpected skip of a MUST_PASS test" if reduced == "skip" else None)
+
+
+def _distance_from_the_cause(failure: Result) -> tuple[bool, bool, bool]:
+    """Ranks a group's failures. A collective library also fails on the ranks that have lost one that crashed."""
+    return (
+        failure.synth != "crash" and not failure.suspects,
+        failure.failed_by == "partner",
+        failure.error == "ncclRemoteError",
+    )
 
 
 def _has_its_symptoms(ticket: str | None, spec: CheckSpec, results: Sequence[Result], api: str) -> bool:

@@ -1,6 +1,6 @@
 """The data of a collective, what each rank must get, and whose part of it is wrong.
 
-A reduction's result is a pattern of whole numbers, and each bit of each number comes from one rank. So every partial
+A reduction's result is seeded whole numbers, and each bit of each number comes from one rank. So every partial
 sum is exact in any order, the result costs no more for more ranks, and a wrong bit names its rank.
 """
 
@@ -84,7 +84,8 @@ class Oracle:
     def _sums(self) -> tuple[Bytes, Bytes]:
         """Returns the source and the result. Bit b of element i comes from rank (i + b) % ranks."""
         case, elements = self._case, self._case.count * self._case.blocks
-        sums = self._cut([0], 4 * elements).view(np.uint32)
+        # The low bits of a Pattern's words are the same for every tag, and bf16 would have no others.
+        sums = np.random.SFC64(self._pattern.key).random_raw(-(-elements // 2)).view(np.uint32)[:elements]
         sums &= np.uint32((1 << case.datatype.exact_bits) - 1)
         masks = np.zeros(case.ranks, np.uint32)
         for bit in range(case.datatype.exact_bits):

@@ -14,7 +14,7 @@ _QUIET_S = 0.5
 # How long rank 0 waits for the others once one has a wrong result. They may be waiting for that one.
 _AFTER_DAMAGE_S = 1.5
 # A hang ends this much before the check's limit, to leave time for the verdict and the abort.
-_MARGIN_SHARE, _LONGEST_MARGIN_S = 0.25, 6.0
+_MARGIN_SHARE, _LONGEST_MARGIN_S = 0.4, 6.0
 _LONGEST_NAP_S = 0.05
 
 
@@ -27,7 +27,7 @@ class RollCall:
         self.ranks = Ranks(trial.link.size if trial.link else 1, trial.members)
         margin_s = min(_MARGIN_SHARE * trial.limit_s, _LONGEST_MARGIN_S)
         # The others wait longer, so that they name rank 0 only if it is the one that is stuck.
-        self._deadline = time.monotonic() + trial.limit_s - margin_s / (2 if self.rank else 1)
+        self._deadline = time.monotonic() + trial.limit_s - margin_s * (0.7 if self.rank else 1)
 
     def settle(
         self,
