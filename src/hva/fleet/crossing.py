@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace as with_fields
+from functools import partial
 
 from msgspec.structs import replace
 
 from hva.diagnose.table import finding
+from hva.fleet.collectives import on_fit_hosts, spans_hosts
 from hva.fleet.place import once_a_device
-from hva.fleet.schedule import FleetSchedule, SweepFlags, select_for_sweep, sweep_workload, unnamed_pair_checks
+from hva.fleet.report import with_cluster
+from hva.fleet.schedule import FleetSchedule, SweepFlags, select_for_sweep, unnamed_pair_checks, workload
 from hva.gate.plan import Step
 from hva.gate.selection import select
 from hva.model.fleet import HOST_MEMORY_CHECK, PAIR_CHECKS, SweepFigures
@@ -23,15 +26,20 @@ from hva.runner.state import Remarks, RunState
 
 def crossing_options(settings: Settings) -> Options:
     """Returns the options of a plain run on several hosts. Two ranks are an ordinary pair, and more are swept."""
-    options = Options(select=_select_for_a_pair, required=unnamed_pair_checks, schedule=_CrossingSchedule)
+    options = Options(
+        select=_select_for_a_pair,
+        required=unnamed_pair_checks,
+        narrow=on_fit_hosts,
+        schedule=_CrossingSchedule,
+        amend=_with_figures,
+    )
     if settings.ranks == 2:
         return options
     return with_fields(
         options,
         select=select_for_sweep,
-        narrow=lambda step: once_a_device(step) if step.spec.group == "scheduled" else step,
-        workload=lambda specs: sweep_workload(specs, settings.ranks, SweepFlags({})),
-        amend=_with_sweep,
+        narrow=lambda step: once_a_device(step) if step.spec.group == "scheduled" else on_fit_hosts(step),
+        workload=partial(workload, settings, SweepFlags({})),
     )
 
 
@@ -39,7 +47,8 @@ def _select_for_a_pair(catalogue: Sequence[CheckSpec], settings: Settings) -> li
     return select([replace(spec, level="quick") if spec.id in PAIR_CHECKS else spec for spec in catalogue], settings)
 
 
-def _with_sweep(report: Report, state: RunState) -> Report:
+def _with_figures(report: Report, state: RunState) -> Report:
+    report = with_cluster(report, state)
     if state.sweep is None:
         return report
     figures = {name: getattr(state.sweep, name) for name in SweepFigures.__struct_fields__}
@@ -48,7 +57,7 @@ def _with_sweep(report: Report, state: RunState) -> Report:
 
 
 class _CrossingSchedule:
-    """Runs each step as a plain run does, apart from those whose partners a sweep chooses."""
+    """Runs each step as a plain run does, apart from those whose partners a sweep or a search chooses."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
@@ -58,26 +67,27 @@ class _CrossingSchedule:
 
     def entries_of(self, step: Step) -> Iterator[Entry]:
         swept = self._sweeps if step.spec.id in PAIR_CHECKS else step.spec.group == "scheduled"
-        return (self._fleet if swept else self._static).entries_of(step)
+        return (self._fleet if swept or spans_hosts(step.spec) else self._static).entries_of(step)
 
     def conclude(self) -> Conclusion:
         if self._sweeps:
             return self._fleet.conclude()
         if (self._step and self._step.slots) or self._executor.tally.counts().host_pairs:
-            return Conclusion()
-        return Conclusion(self._why_nothing_crossed())
+            return self._fleet.collectives.conclude()
+        return Conclusion(self._why_nothing_crossed()) + self._fleet.collectives.conclude()
 
     def _why_nothing_crossed(self) -> Remarks:
         """Returns a gap where a filter, the policy or the lack of any fabric excuses it, and else an error."""
         layout = self._executor.state.layout
         lacks = {slot: each.unmet for slot, each in self._step.decisions.items() if each.unmet} if self._step else {}
         rails = (rail for facts in layout.facts.values() for rail in fabric_rails(facts.topology, layout.config))
+        crossed = f"no data {'but that of the collectives ' * self._fleet.collectives.crossed}crossed between the hosts"
         if not lacks:
             why = f"the {'policy leaves' if self._step else 'filters leave'} {HOST_MEMORY_CHECK} out"
         elif all(unmet.kind == "hardware" for unmet in lacks.values()) and not any(rail.port.active for rail in rails):
             why = "they have no RDMA fabric"
         else:
             slot, unmet = next(iter(lacks.items()))
-            summary = f"no data crossed between the hosts, because on {layout.facts[slot.host].name}: {unmet.reason}"
+            summary = f"{crossed}, because on {layout.facts[slot.host].name}: {unmet.reason}"
             return Remarks([finding("nothing-paired", THE_FABRIC, summary)])
-        return Remarks(gaps=[Gap("fabric", ("the fabric",), f"no data crossed between the hosts: {why}")])
+        return Remarks(gaps=[Gap("fabric", ("the fabric",), f"{crossed}: {why}")])

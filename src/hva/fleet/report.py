@@ -1,4 +1,4 @@
-"""A fleet's additions to the report: the sweep's results, a part for every failure, and the key `fleet`."""
+"""A fleet's additions to the report: the sweep's results, a part for every failure, and its own keys."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Iterator
 from msgspec.structs import replace
 
 from hva.diagnose.table import blames_the_machine, finding
+from hva.files.hosts import parse_hosts
 from hva.fleet.findings import (
     Attribution,
     crossing_attributions,
@@ -188,6 +189,10 @@ def with_parts(layout: Layout, step: Step, runs: Runs) -> Runs:
     own_failures = (each.outcome == "fail" and each.failed_by != "partner" for each in results.values())
     if step.spec.group == "all" and len({slot.host for slot in results}) > 1 and all(own_failures):
         return runs  # All ranks have seen the same, which says nothing of whose fault it is.
+    # A collective fails on ranks that only saw the fault, so its host is all that a failure names.
+    of_a_group = "collective" in step.spec.uses and step.spec.group == "host"
+    errors_of_all = (each for result in results.values() for each in result.findings if each.severity == "error")
+    explained = {part.host for each in errors_of_all for part in each.parts} if of_a_group else set()
     # A two-rank check fails here only for want of -n 2, which is no part's fault.
     for slot, decision in step.decisions.items() if step.spec.group != "pair" else ():
         result = results.get(slot) or (undelivered(slot, decision) if decision.unmet_fails else None)
@@ -195,21 +200,24 @@ def with_parts(layout: Layout, step: Step, runs: Runs) -> Runs:
             continue
         facts = layout.facts[slot.host]
         errors = [each for each in result.findings if each.severity == "error"]
-        named = any(part.host == facts.name for each in errors for part in each.parts)
+        named = facts.name in explained or any(part.host == facts.name for each in errors for part in each.parts)
         if not named and result.failed_by != "partner" and all(map(blames_the_machine, errors)):
             gpus = [gpu_at(facts, slot)] if "gpu" in step.spec.parts and facts.runtime.devices else []
             port = rail_at(facts, slot) if "nic" in step.spec.parts else None
             devices = [*gpus, *([Part("nic", facts.name, str(port))] if port else [])]
-            part = one_of(devices) if devices and step.spec.scope != "host" else Part("host", facts.name)
+            whole = not devices or step.spec.scope == "host" or (of_a_group and decision.runs)
+            part = Part("host", facts.name) if whole else one_of(devices)
             unexplained = finding(UNEXPLAINED, part, f"{step.spec.id}: {result.reason}", "observed")
             results[slot] = replace(result, findings=(*result.findings, unexplained))
     return Runs(results, runs.count, runs.failed)
 
 
 def shortened(entry: Entry, ranks: int) -> Entry:
-    """Drops most of the passes that say nothing more, so that a large fleet's report stays small."""
+    """Drops most of the results that say nothing more, so that a large fleet's report stays small."""
     plain = [
-        n for n, each in enumerate(entry.results) if each.outcome == "pass" and not (each.metrics or each.findings)
+        n
+        for n, each in enumerate(entry.results)
+        if (each.outcome == "pass" or each.failed_by == "partner") and not (each.metrics or each.findings)
     ]
     if not (dropped := set(plain[_PLAIN_PASSES:])) and ranks <= _PLAIN_PASSES:
         return entry
@@ -222,19 +230,43 @@ def with_fleet(hosts: int, report: Report, state: RunState) -> Report:
     """Adds the key `fleet`. `hosts` counts those that the flags give a rank. A heading gets no more than that."""
     if report.verdict is None:
         return replace(report, fleet=Fleet(hosts=hosts))
-    allowed = {entry.id for entry in report.tests if entry.status == "fail" and not entry.gate_fail}
-    errors = filter(blames_the_machine, report.findings)
-    bad = [each for each in errors if not (each.checks and allowed.issuperset(each.checks))]
-    names = {*(each.name for each in state.layout.facts.values()), *state.settings.hosts}
+    report = with_cluster(report, state)
     fleet = replace(
         state.sweep or Fleet(),
         hosts=hosts,
         untested={**state.remarks.untested, **_run_only_elsewhere(state.plan)},
-        bad_parts=tuple(dict.fromkeys(each.part for each in bad)),
-        exclude=fold_hosts(part.host for each in bad for part in each.parts if part.host in names),
+        bad_parts=tuple(dict.fromkeys(each.part for each in _bad_findings(report))),
+        exclude=report.cluster.exclude if report.cluster else fold_hosts(_bad_hosts(report, state)),
         odd_ones=outliers(state.layout),
     )
     return replace(report, fleet=fleet)
+
+
+def with_cluster(report: Report, state: RunState) -> Report:
+    """Adds the key `cluster`, with its lists for a scheduler. A run that was stopped recommends no host."""
+    if (cluster := state.cluster) is None:
+        return report
+    if report.stopped:
+        cluster = replace(cluster, passed="", undecided="")
+    bad, passed = _bad_hosts(report, state), set(_unfolded(cluster.passed))
+    left_out = _unfolded(cluster.bad, cluster.slow, cluster.undecided if passed else "")
+    cluster = replace(cluster, nodelist=fold_hosts(passed - bad), exclude=fold_hosts([*bad, *left_out]))
+    return replace(report, cluster=cluster)
+
+
+def _unfolded(*lists: str) -> list[str]:
+    return [host for text in lists if text for host in parse_hosts(text, "the report")]
+
+
+def _bad_findings(report: Report) -> list[Finding]:
+    allowed = {entry.id for entry in report.tests if entry.status == "fail" and not entry.gate_fail}
+    errors = filter(blames_the_machine, report.findings)
+    return [each for each in errors if not (each.checks and allowed.issuperset(each.checks))]
+
+
+def _bad_hosts(report: Report, state: RunState) -> set[str]:
+    names = {*(each.name for each in state.layout.facts.values()), *state.settings.hosts}
+    return {part.host for each in _bad_findings(report) for part in each.parts if part.host in names}
 
 
 def _run_only_elsewhere(plan: Plan) -> dict[str, str]:

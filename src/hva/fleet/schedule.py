@@ -1,4 +1,4 @@
-"""Puts a fleet on the path of a run: each host's own checks, and then the sweep."""
+"""Puts a fleet on the path of a run: each host's own checks, then the sweep, and then the collectives."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hva.fleet.collectives import ClusterCollectives, on_fit_hosts, search_workload, spans_hosts
 from hva.fleet.pair_tests import PairTests
 from hva.fleet.place import once_a_device, place_fleet, ports_of, usual_platform
 from hva.fleet.planner import MOST_ROUNDS, PairSchedule
@@ -44,9 +45,9 @@ def fleet_options(settings: Settings, flags: SweepFlags) -> Options:
         platform=usual_platform,
         required=unnamed_pair_checks,
         pairing=False,
-        narrow=once_a_device,
+        narrow=lambda step: on_fit_hosts(once_a_device(step)),
         schedule=partial(FleetSchedule, flags),
-        workload=lambda specs: sweep_workload(specs, settings.ranks, flags),
+        workload=partial(workload, settings, flags),
         most_diagnoses=_DIAGNOSES,
         outlive_hosts=True,
         amend=partial(with_fleet, len(settings.hosts_with_ranks)),
@@ -61,21 +62,29 @@ def _select(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpe
 
 
 def select_for_sweep(catalogue: Sequence[CheckSpec], settings: Settings) -> list[CheckSpec]:
-    """Leaves the partners of the sweep's own checks to the sweep, and then those of a site's. They come last."""
+    """Leaves the partners of the sweep's own checks to the sweep, and then those of a site's.
+
+    They follow the other checks. Only the collectives come later, so that the sweep can explain their failures.
+    """
     swept = {spec.id: replace(spec, group="scheduled", level="quick") for spec in catalogue if spec.id in PAIR_CHECKS}
     selected = select([swept.get(spec.id, spec) for spec in catalogue], settings)
     pairs = {spec.id for spec in selected if spec.id in swept}
     site = {spec.id: replace(spec, group="scheduled") for spec in selected if spec.group == "pair" and spec.of_the_site}
     own = [spec for spec in selected if spec.id not in swept and spec.id not in site]
     return [
-        *own,
+        *(spec for spec in own if "collective" not in spec.uses),
         *(swept[name] for name in PAIR_CHECKS if pairs and name in (*pairs, HOST_MEMORY_CHECK)),
         *site.values(),
+        *(spec for spec in own if "collective" in spec.uses),
     ]
 
 
 def unnamed_pair_checks(specs: Sequence[CheckSpec], policy: Policy) -> list[str]:
     return [name for name in PAIR_CHECKS if not policy.rows_for(name)]
+
+
+def workload(settings: Settings, flags: SweepFlags, specs: Sequence[CheckSpec]) -> list[CheckSpec]:
+    return sweep_workload(specs, settings.ranks, flags) + search_workload(specs, len(settings.hosts_with_ranks))
 
 
 def sweep_workload(specs: Sequence[CheckSpec], ranks: int, flags: SweepFlags) -> list[CheckSpec]:
@@ -93,6 +102,7 @@ class FleetSchedule:
         self._result: SweepResult | None = None
         self._finished = False
         self._bad_ports: set[RankSlot] = set()
+        self.collectives = ClusterCollectives(executor)
 
     def entries_of(self, step: Step) -> Iterator[Entry]:
         executor = self._executor
@@ -100,7 +110,9 @@ class FleetSchedule:
             result = self._result or self._sweep()
             step, runs = result.runs_of(executor.without_lost_hosts(step))
             self._bad_ports |= {slot for slot, each in runs.worst.items() if each.outcome == "fail"}
-            entries = iter([executor.entry(step, runs)])
+            entries: Iterator[Entry] = iter([executor.entry(step, runs)])
+        elif spans_hosts(step.spec):
+            entries = self.collectives.entries_of(step)
         elif step.spec.group == "scheduled":
             runs = with_parts(self._layout, step, run_site_pairs(executor, step, self._bad_ports))
             entries = iter([executor.entry(executor.without_lost_hosts(step), runs)])
@@ -113,6 +125,9 @@ class FleetSchedule:
         return (shortened(entry, self._layout.settings.ranks) for entry in entries)
 
     def conclude(self) -> Conclusion:
+        return self._conclude_the_sweep() + self.collectives.conclude()
+
+    def _conclude_the_sweep(self) -> Conclusion:
         if HOST_MEMORY_CHECK not in self._steps:
             return Conclusion(Remarks(untested={f"the filters leave {HOST_MEMORY_CHECK} out": "the fabric"}))
         if self._result is None:

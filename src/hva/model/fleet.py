@@ -1,4 +1,4 @@
-"""The words of a fleet sweep, and the report's `fleet` key."""
+"""The words of a fleet sweep, and the report's keys `fleet` and `cluster`."""
 
 from typing import Literal
 
@@ -51,3 +51,20 @@ class Fleet(SweepFigures, frozen=True, kw_only=True):
     bad_parts: tuple[str, ...] = ()
     exclude: str = ""
     odd_ones: tuple[Outlier, ...] = ()
+
+
+class Cluster(Struct, frozen=True, kw_only=True):
+    """What the collectives among all hosts have shown of them. Lists of hosts are folded."""
+
+    hosts: int = 0
+    # Those of the searches, each with the run of all hosts that began it.
+    rounds: int = 1
+    bad: str = ""
+    slow: str = ""
+    # The hosts that are outside `passed`, and not shown to be at fault.
+    undecided: str = ""
+    # The largest set of hosts that was found to pass every collective together.
+    passed: str = ""
+    # For a scheduler: `passed` without the hosts that any error names, and the hosts to keep away from.
+    nodelist: str = ""
+    exclude: str = ""

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from hva.model.environment import Environment, pack_nodes
 from hva.model.facts import Placement
-from hva.model.fleet import Fleet, SweepFigures
+from hva.model.fleet import Cluster, Fleet, SweepFigures
 from hva.model.gpudirect import RouteState
 from hva.model.result import Finding, Result, Synth
 from hva.model.settings import Backend, CheckClass, Kind
@@ -145,6 +145,8 @@ class Report(Struct, frozen=True, kw_only=True):
     fleet: Fleet | None = None
     # The sweep of a plain run on several hosts.
     sweep: SweepFigures | None = None
+    # The hosts of the collectives that span them.
+    cluster: Cluster | None = None
 
     nodes: tuple[Node, ...] = ()
     tests: tuple[Entry, ...] = ()

@@ -11,7 +11,7 @@ from hva.gate.plan import Step
 from hva.launch.session import Session
 from hva.model.errors import LaunchError
 from hva.model.facts import RankSlot
-from hva.model.fleet import Fleet
+from hva.model.fleet import Cluster, Fleet
 from hva.model.hosts import fold_hosts
 from hva.model.parts import Part
 from hva.model.report import Entry, Exercised
@@ -31,6 +31,10 @@ class Conclusion:
 
     remarks: Remarks = field(default_factory=Remarks)
     sweep: Fleet | None = None
+    cluster: Cluster | None = None
+
+    def __add__(self, later: "Conclusion") -> "Conclusion":
+        return Conclusion(self.remarks + later.remarks, later.sweep or self.sweep, later.cluster or self.cluster)
 
 
 class Schedule(Protocol):

@@ -180,7 +180,8 @@ def _execute(
     except CommandError as error:
         stop = error
     conclusion, execution = schedule.conclude(), executor.execution(entries)
-    yield (state := _after(state, conclusion.remarks, execution=execution, sweep=conclusion.sweep))
+    state = _after(state, conclusion.remarks, execution=execution, sweep=conclusion.sweep, cluster=conclusion.cluster)
+    yield state
     if stop:
         raise stop
     yield _after(state, Remarks(counters.findings(list(execution.entries.values()))))

@@ -11,7 +11,7 @@ from hva.gate.selection import api_of
 from hva.machine.gpus import likely_api
 from hva.model.environment import Environment
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot
-from hva.model.fleet import Fleet
+from hva.model.fleet import Cluster, Fleet
 from hva.model.parts import Part
 from hva.model.report import Entry, Exercised, Gap
 from hva.model.result import Finding
@@ -102,6 +102,7 @@ class RunState:
     execution: Execution = field(default_factory=Execution)
     # The figures of a sweep, if there was one.
     sweep: Fleet | None = None
+    cluster: Cluster | None = None
     # The serial numbers that NVML gave, by part.
     serials: Mapping[Part, str] = field(default_factory=dict)
     remarks: Remarks = field(default_factory=Remarks)

@@ -1,14 +1,32 @@
-"""The closing lines of a fleet sweep."""
+"""The closing lines of a fleet's sweep and collectives."""
 
 from collections.abc import Iterator
 
+from hva.model.fleet import Cluster
 from hva.model.report import Report
 from hva.model.result import Finding
 from hva.views.blocks import Table
 
 
 def fleet_lines(report: Report) -> Iterator[tuple[str, str]]:
-    """Yields the label and the text of each line on the report's sweep, if it has one."""
+    """Yields the label and the text of each line on the report's hosts. The last are the lists for a scheduler."""
+    yield from _sweep_lines(report)
+    if report.cluster:
+        yield from _cluster_lines(report.cluster, stopped=bool(report.stopped))
+    if exclude := (lists := report.cluster or report.fleet) and lists.exclude:
+        yield "for Slurm", f"--exclude={exclude}"
+    if report.cluster and report.cluster.nodelist:
+        yield "for Slurm", f"--nodelist={report.cluster.nodelist}"
+
+
+def _cluster_lines(cluster: Cluster, *, stopped: bool) -> Iterator[tuple[str, str]]:
+    yield "collectives", f"{cluster.hosts} hosts in {cluster.rounds} round(s)"
+    lists = {"fails them": cluster.bad, "slows them": cluster.slow, "undecided": cluster.undecided}
+    yield from ((label, hosts) for label, hosts in lists.items() if hosts)
+    yield "passed together", "unknown, since the run was stopped" if stopped else cluster.passed or "no two hosts"
+
+
+def _sweep_lines(report: Report) -> Iterator[tuple[str, str]]:
     if (fleet := report.fleet or report.sweep) is None:
         return
     yield (
@@ -24,8 +42,6 @@ def fleet_lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "not tested", f"{parts}: {reason}"
     for part in report.fleet.bad_parts if report.fleet else ():
         yield "bad part", part
-    if report.fleet and report.fleet.exclude:
-        yield "for Slurm", f"--exclude={report.fleet.exclude}"
 
 
 def fleet_table(report: Report) -> Table:

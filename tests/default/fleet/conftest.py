@@ -23,9 +23,8 @@ def sweep(monkeypatch):
         flags = SweepFlags({}, all_pairs=more.pop("all_pairs", False))
         facts = {f"n{number}": replace(each, name=f"n{number}") for number, each in enumerate(hosts)}
         ranks = {"ranks": len(facts) * (per_host or 1), "ranks_per_host": per_host or 1, "rank_per_nic": not per_host}
-        settings = Settings(
-            hosts=tuple(facts), config=Config(diagnose=bool(session)), **{"no_policy": True} | ranks | more
-        )
+        config = Config(diagnose=more.pop("diagnose", bool(session)))
+        settings = Settings(hosts=tuple(facts), config=config, **{"no_policy": True} | ranks | more)
         sweep.session = (session or Scripted)(settings, mute, rounds)
         discovery = Discovery({host: facts[host] for host in settings.hosts_with_ranks}, {}, Remarks())
         monkeypatch.setattr(path, "describe_checks", lambda *_: specs)

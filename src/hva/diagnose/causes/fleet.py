@@ -41,6 +41,39 @@ CAUSES = (
         remedy="check the uplinks and routes between their leaf switches; --groups names those",
     ),
     Cause(
+        "host-fails-collectives",
+        "Collectives fail with this host, and pass without it",
+        symptoms="Every job that includes this node hangs or gets wrong data, often reported by another.",
+        remedy="run `hva` on that host alone, and compare its library and NCCL_ settings with a good host's; "
+        "until then keep jobs off it",
+    ),
+    Cause(
+        "host-slows-collectives",
+        "Collectives are slow with this host, and fast without it",
+        symptoms="Every job that includes this node goes at its pace, and all other ranks wait for it.",
+        remedy="run `hva --kind perf` on that host alone, and look at its NICs' links and its GPUs' clocks",
+    ),
+    Cause(
+        "hosts-inseparable",
+        "A collective fails, and no two hosts pass that could show which is at fault",
+        symptoms="Jobs on any two of these nodes fail.",
+        remedy="look at what they share, such as the library, its settings or a switch; or run again with two more "
+        "hosts that are known to work",
+    ),
+    Cause(
+        "collective-fails-between-hosts",
+        "Sets of hosts pass a collective, and fail when they are joined",
+        symptoms="Small jobs pass. Large ones, or those that span certain switches, hang or fail.",
+        remedy="check the uplinks and routes between the hosts that passed and the rest; if any large set fails, look "
+        "for a limit that it reaches, such as queue pairs or open files",
+    ),
+    Cause(
+        "collective-intermittent",
+        "A collective failed, and then passed on the same hosts",
+        symptoms="Jobs hang or fail now and then, on no one node.",
+        remedy="run again with --repeat 20, which repeats each group of the search too",
+    ),
+    Cause(
         "nothing-paired",
         "A sweep found no two ports to pair",
         symptoms="Nothing is known of the fabric.",
