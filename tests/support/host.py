@@ -132,10 +132,10 @@ def judge(tree, **config):
     return judge_files(Sysroot(tree.root(), tree.environ), tree.facts(), **config)
 
 
-def judge_files(saved, facts, **config):
+def judge_files(saved, facts, settings=None, **config):
     catalogue.load_builtin()
     settings, slot = (
-        Settings(sysroot="tree", config=Config(**config)),
+        settings or Settings(sysroot="tree", config=Config(**config)),
         RankSlot(rank=0, host="localhost", worker_index=0),
     )
     checks = {name: check for name, check in REGISTRY.items() if check.spec.category.startswith("host/")}

@@ -7,7 +7,7 @@ from hva.model.hosts import fold_hosts
 from hva.model.report import Entry, Gap, Report
 from hva.views.text import first_few
 
-_SUBJECTS = {"hip": "GPU", "cuda": "GPU", "opencl": "GPU", "verbs": "RDMA", "host": "host"}
+_SUBJECTS = {"hip": "GPU", "cuda": "GPU", "opencl": "GPU", "collective": "GPU", "verbs": "RDMA", "host": "host"}
 _EXPECTATIONS = "host_has_what_is_expected"
 # By the kind of need that is unmet. A check that has none could not observe what it needs.
 _ADVICE = {
@@ -81,6 +81,8 @@ def _advice(entry: Entry, report: Report) -> str:
         return "run hva on that machine"
     gpus = not report.simulated and any(node.environment.gpu_devices for node in report.nodes)
     nics = any(node.environment.rdma_devices for node in report.nodes)
+    if gpus and entry.unmet == "hardware" and entry.category == "collective/cluster" and not report.launch.hosts[1:]:
+        return "run hva with -hosts, and a rank for each GPU"
     lacking = {
         "GPU": not gpus and "a GPU",
         "RDMA": not nics and "an RDMA NIC",

@@ -26,7 +26,7 @@ def time_out(call, *, responds=True):
             worker.channel.send(message)
 
     def fork(output, descriptors, on_exit):
-        channel, crash_record = descriptors
+        channel, crash_record, _ = descriptors
         worker.channel = Channel(loop, (os.dup(channel),) * 2, ToWorker, receive, lambda garbage: None)
         worker.crash_record, worker.exit = CrashRecord(crash_record), on_exit
         return SimpleNamespace(signal=signals.append)

@@ -75,7 +75,9 @@ def _addresses(machine: Machine) -> list[NamedAddress] | None:
 
 
 def _spans_hosts(machine: Machine) -> bool:
-    return len(machine.trial.settings.hosts_with_ranks) > 1
+    """Tells whether the run has several machines. Hosts on loopback addresses are all this one."""
+    settings = machine.trial.settings
+    return settings.spans_hosts and not settings.hosts[0].startswith("127.")
 
 
 def _judge_nccl(machine: Machine, matched: Sequence[Interface], *, named: bool) -> None:

@@ -60,7 +60,7 @@ class Communicator(Fixture):
     A step that fails or hangs on any rank aborts the communicator, and fails on all with the ranks at fault named.
     """
 
-    needs: ClassVar[tuple[Need, ...]] = (several_hosts, a_library, library_network)
+    needs: ClassVar[tuple[Need, ...]] = (a_library, several_hosts, library_network)
     part = "gpu"
     group: ClassVar[GroupKind] = "all"
     _own_node = False
@@ -260,7 +260,7 @@ class HostCommunicator(Communicator):
 class NicCommunicator(Communicator):
     """NCCL or RCCL among the GPUs of one host, through their NICs. Its check needs a fresh process."""
 
-    needs = (several_gpus, USABLE_NIC, a_library, library_network)
+    needs = (a_library, several_gpus, USABLE_NIC, library_network)
     group = "host"
     _own_node = True
 

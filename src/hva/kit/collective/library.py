@@ -7,7 +7,7 @@ from hva.drivers.collective.find import DOUBLE, NAMES, VARIABLE, Loaded, api_of,
 from hva.drivers.collective.log import LOG_SETTINGS
 from hva.drivers.collective.table import release_of
 from hva.drivers.errors import LibraryError
-from hva.kit.needs import lacks_software
+from hva.kit.needs import lacks_hardware, lacks_software
 from hva.kit.trial import Trial, warm
 from hva.model.facts import CollectiveLibrary, GpuRuntime
 from hva.model.spec import Unmet
@@ -40,7 +40,8 @@ def describe(trial: Trial) -> CollectiveLibrary:
         loaded = load(trial)
     except LibraryError as error:
         why = f"no {name} was found; {how}" if error.absent and not named else str(error)
-        problem = Unmet("broken", why, for_us_alone=True) if named else lacks_software(why)
+        lacks = lacks_hardware if runtime.no_gpu else lacks_software
+        problem = Unmet("broken", why, for_us_alone=True) if named else lacks(why)
         return CollectiveLibrary(name=name, problem=problem)
     name = f"the test double of {name}" if loaded.path == DOUBLE else name
     release = release_of(loaded.table) if loaded.table.has("collective_version") else (2, 0, 0)

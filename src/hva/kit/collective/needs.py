@@ -10,7 +10,7 @@ from hva.model.spec import Unmet
 
 @need("several hosts")
 def several_hosts(trial: Trial) -> Unmet | None:
-    return None if trial.settings.spans_hosts else lacks_by_design("it needs several hosts: give -hosts")
+    return None if trial.settings.spans_hosts else lacks_by_design("it needs several hosts")
 
 
 @need("several GPUs of a host")

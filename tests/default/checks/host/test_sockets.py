@@ -3,7 +3,8 @@
 import pytest
 
 from hva.drivers.linux import InterfaceAddress, read_addresses
-from support.host import addresses, judge
+from hva.model.settings import Settings
+from support.host import Sysroot, addresses, healthy, judge, judge_files
 from support.job_settings import causes, nvidia
 
 NET = "/sys/class/net"
@@ -91,3 +92,12 @@ def test_unknown_addresses_are_neither_healthy_nor_broken(setting, outcome):
 
 def test_the_live_addresses_start_with_loopback():
     assert read_addresses().listed[0] == InterfaceAddress("lo", "127.0.0.1")
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("node1", "fail"), ("127.0.0.2", "pass")])
+def test_a_worker_knows_that_loopback_will_not_do_for_several_hosts(name, outcome):
+    tree = healthy("nvidia", NCCL_SOCKET_IFNAME="lo", NCCL_IB_HCA="^mlx5")
+    addresses(tree, lo="127.0.0.1")
+    # A worker's settings name only its own host.
+    settings = Settings(sysroot="tree", ranks=2, hosts=(name,))
+    assert judge_files(Sysroot(tree.root(), tree.environ), tree.facts(), settings).results[SOCKETS].outcome == outcome
