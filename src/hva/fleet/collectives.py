@@ -66,11 +66,13 @@ class ClusterCollectives:
         executor, spec = self._executor, replace(step.spec, group="all")
         idle = Step(step.spec, {slot: each for slot, each in step.decisions.items() if not each.runs})
         unstarted = with_parts(self._layout, idle, [*executor.diagnosis.runs_of(idle)][-1])
-        self._left_out |= {slot.host: "other work keeps a GPU busy" for slot in step.slots if busy_slots(spec, [slot])}
+        busy = {slot: Result("na", why, slot.rank) for slot in step.slots for why in busy_slots(spec, [slot]).values()}
+        self._left_out |= {slot.host: "other work keeps a GPU busy" for slot in busy}
+        others = {**idle.decisions, **{slot: step.decisions[slot] for slot in busy}}
 
         def entry(group: Step, runs: Runs) -> Entry:
-            whole = Step(step.spec if idle.decisions else spec, {**group.decisions, **idle.decisions})
-            return executor.entry(whole, Runs(runs.worst | unstarted.worst, runs.count, runs.failed))
+            whole = Step(step.spec if idle.decisions else spec, {**group.decisions, **others})
+            return executor.entry(whole, Runs(runs.worst | unstarted.worst | busy, runs.count, runs.failed))
 
         while len(hosts := _hosts_of(group := self._group_of(step))) > 1:
             expected = any(each.check_class != "must_pass" for each in group.decisions.values())

@@ -96,9 +96,13 @@ class HostFindings:
             found = self._finding("collective-intermittent", THE_FABRIC, summary)
         if cause is None or cause.cause == RANK_AT_FAULT:
             return [found]
-        if cause.cause in (each.code for each in collective.CAUSES) and any(part.host for part in cause.parts):
+        cause = replace(cause, checks=(self._spec.id,))
+        if cause.cause not in (each.code for each in collective.CAUSES):
+            return [cause, found]
+        if any(part.host for part in cause.parts):
             cause = replace(cause, part=str(THE_FABRIC), parts=(THE_FABRIC,))
-        return [replace(cause, checks=(self._spec.id,)), found]
+        # A layer that fails in every pair is all there is to say.
+        return [cause, found] if verdict.passed else [cause]
 
     def _finding(self, code: str, part: Part, summary: str, severity: Severity = "error") -> Finding:
         return replace(finding(code, part, summary, "observed", severity=severity), checks=(self._spec.id,))

@@ -20,7 +20,7 @@ def sweep(monkeypatch):
     """Runs a fleet of hosts with these facts. Only discovery, the catalogue and the workers are made up."""
 
     def sweep(*hosts, per_host=None, mute=None, rounds=99, specs=(PAIR,), unmet=no_nic, session=None, **more):
-        flags = SweepFlags({}, all_pairs=more.pop("all_pairs", False))
+        flags, busy = SweepFlags({}, all_pairs=more.pop("all_pairs", False)), more.pop("busy", {})
         facts = {f"n{number}": replace(each, name=f"n{number}") for number, each in enumerate(hosts)}
         ranks = {"ranks": len(facts) * (per_host or 1), "ranks_per_host": per_host or 1, "rank_per_nic": not per_host}
         config = Config(diagnose=more.pop("diagnose", bool(session)))
@@ -32,6 +32,8 @@ def sweep(monkeypatch):
         monkeypatch.setattr(path, "Session", lambda *_, **__: sweep.session)
 
         def reserve(session, layout, specs):
+            slots = [replace(slot, busy_gpus=busy.get(slot.host, ())) for slot in layout.slots]
+            layout = dataclasses.replace(layout, slots=slots)
             lacks = {(spec.id, slot): why for spec in specs for slot in layout.slots if (why := unmet(spec, slot))}
             return Reservation(layout, Remarks(), lacks)
 

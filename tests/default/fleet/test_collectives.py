@@ -128,6 +128,13 @@ def test_a_suspect_across_a_broken_spine_is_not_named(sweep, monkeypatch):
     assert errors(report) == {("the fabric", "collective-fails-between-hosts")}
 
 
+def test_a_layer_that_fails_in_every_pair_is_named_and_no_host_is(sweep, monkeypatch):
+    layer = finding("collective-fails-with-plugin", Part("component", "n0", "the plugin"), "it passes without")
+    monkeypatch.setattr(Diagnosis, "explain", lambda self, failures: [layer] * len(failures))
+    report, _ = run(sweep, 4, lambda *_: WRONG, specs=(FIRST,))
+    assert (errors(report), report.fleet.exclude) == ({("the fabric", "collective-fails-with-plugin")}, "")
+
+
 def test_the_limit_is_shortened_for_groups_of_a_size_that_has_passed(sweep):
     _, groups = run(sweep, 6, failing("n4"), specs=(FIRST,))
     limits = [(len(jobs) // 2, round(jobs[0].timeout_s)) for jobs in groups]
@@ -172,6 +179,12 @@ def test_a_host_without_the_library_is_listed_as_not_tested_and_is_not_offered(s
     report, _ = run(sweep, 4, unmet=lacking(Unmet("software", "no library"), "n2"))
     assert (statuses(report), report.cluster.nodelist) == (["skip"] * 2, "n[0-1,3]")
     assert report.fleet.untested["2 check(s) that other hosts run: no library"] == "n2"
+
+
+def test_a_host_with_a_busy_gpu_is_not_covered_and_keeps_no_other_from_running(sweep):
+    report, groups = run(sweep, 4, busy={"n2": ((1, "GPU 1 is busy"),)})
+    assert hosts_of(groups, FIRST.id) == [{"n0", "n1", "n3"}]
+    assert (statuses(report), report.cluster.nodelist) == (["na"] * 2, "n[0-1,3]")
 
 
 def test_with_the_library_on_fewer_than_two_hosts_nothing_runs_or_is_offered(sweep):
