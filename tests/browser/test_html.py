@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from hva.model.environment import Environment, RdmaDevice
+from hva.model.metric import Link, Metric, Receipt
 from hva.model.result import Finding, Result
 from hva.views.formats import render
 from support.browser import launch
@@ -104,3 +105,28 @@ def test_text_has_the_contrast_of_wcag_aa_and_fits_a_phone(show, scheme):
         darker, lighter = sorted([ground, luminance(colour)])
         assert (lighter + 0.05) / (darker + 0.05) >= 4.5, colour
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_the_slowest_hosts_bus_bandwidth_is_drawn_with_a_line_for_each_operation(show):
+    page = show(collectives())
+    caption = "host_collective_speed: 8 GPUs of node2, the slowest of 2 hosts"
+    assert page.inner_text("#collectives figcaption").startswith(caption)
+    names = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
+    assert page.locator("#collectives .series text").all_text_contents() == names
+    assert "links, NVLink x18: 478 GB/s" in page.text_content("#collectives")
+    assert page.locator("#bandwidth").count() == 0
+
+
+def collectives():
+    def result(rank, peak):
+        receipt = Receipt(span="host", device="8 GPUs", link=Link("NVLink x18", 478))
+        shares = {"": 1, "reduce_scatter.": 0.78, "all_gather.": 0.74, "all_to_all.": 0.66}
+        metrics = [
+            Metric.of(prefix + name, "GB/s", [share * peak * size / (size + (12 << 20))], size, receipt)
+            for prefix, share in shares.items()
+            for name in ("algbw", "busbw")
+            for size in ([1 << 18, 1 << 22, 1 << 25, 1 << 28] if prefix else [4**power for power in range(8, 16)])
+        ]
+        return Result("pass", rank=rank, metrics=tuple(metrics))
+
+    return report(entry("host_collective_speed", results=(result(0, 480), result(1, 455))), hosts=("node1", "node2"))

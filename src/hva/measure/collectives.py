@@ -18,7 +18,7 @@ HEADROOM = 2.0
 # Each rank's block is a multiple of this many bytes.
 _BLOCK = 16
 # From these sizes on, of the whole array and of each rank's share, a healthy collective is well above half its links.
-_FILLING, _FILLING_SHARE = 256 * MiB, 8 * MiB
+_FILLING, _FILLING_SHARE = 512 * MiB, 8 * MiB
 
 
 def array_size(operation: Timed, size: int, ranks: int) -> int:

@@ -166,8 +166,14 @@ def to_measure_again(results: Sequence[Result], config: Config) -> dict[int, set
 
 def best_of_two(first: Result, second: Result, labels: set[str]) -> Result:
     """Returns the first result, with the better of two runs for each figure in `labels`. Noise only slows a run."""
-    again = {metric.label: metric for metric in second.metrics if metric.label in labels}
+    timings = set(map(_timing_of, labels))
+    again = {metric.label: metric for metric in second.metrics if _timing_of(metric.label) in timings}
     return replace(first, metrics=tuple(_better(metric, again.get(metric.label)) for metric in first.metrics))
+
+
+def _timing_of(label: str) -> str:
+    """Returns one label for a collective's two bandwidths, which come from the same times and stay together."""
+    return label.replace("algbw", "busbw")
 
 
 def _better(first: Metric, second: Metric | None) -> Metric:

@@ -3,11 +3,11 @@
 from hva.kit.collective.declare import collective_check
 from hva.kit.collective.fixture import Communicator, HostCommunicator, NicCommunicator
 from hva.kit.collective.timing import BURST, time_collectives, verify_bursts
-from hva.kit.faults import fail, flip_bit
+from hva.kit.faults import flip_bit, stall
 from hva.kit.meter import Meter
 from hva.model.metric import Span
 
-_FAULTS = (flip_bit("all_gather", BURST), fail("all_gather", BURST - 1))
+_FAULTS = (flip_bit("all_gather", BURST), stall("all_gather"))
 
 
 def _run(communicator: Communicator, meter: Meter, span: Span) -> None:
