@@ -80,14 +80,15 @@ class ClusterCollectives:
             searches_failure = may_search and len(self._verdicts) < _MOST_SEARCHES
             for runs in executor.diagnosis.runs_of(group):
                 yield entry(group, runs)
+                failed = any(result.outcome == "fail" for result in runs.worst.values())
                 # A search takes the place of the second run, and a pair is quicker to diagnose than the whole.
-                if runs.failed and searches_failure:
+                if failed and searches_failure:
                     break
-            if runs.failed and self._drops_hosts(hosts, runs.worst):
+            if failed and self._drops_hosts(hosts, runs.worst):
                 continue
             first = outcome_of(runs.worst, executor.session.lost)
-            if first.state != "void" and not (expected and runs.failed):
-                self._judge(group, runs.worst, first, searches_failure if runs.failed else may_search)
+            if first.state != "void" and not (expected and failed):
+                self._judge(group, runs.worst, first, searches_failure if failed else may_search)
             return
         alone = Step(spec, {slot: step.decisions[slot] for slot in step.slots})
         why = "no two hosts are left that can run it"

@@ -14,6 +14,7 @@ from hva.model.parts import THE_FABRIC, Part, path_between
 from hva.model.result import Result
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec, Unmet
+from hva.runner.collective_diagnosis import CollectiveDiagnosis
 from hva.runner.diagnosis import Diagnosis
 from hva.views.fleet import fleet_lines
 from support.scripted_fleet import PAIR, WHOLE, Scripted, errors, no_nic
@@ -185,6 +186,16 @@ def test_a_host_with_a_busy_gpu_is_not_covered_and_keeps_no_other_from_running(s
     report, groups = run(sweep, 4, busy={"n2": ((1, "GPU 1 is busy"),)})
     assert hosts_of(groups, FIRST.id) == [{"n0", "n1", "n3"}]
     assert (statuses(report), report.cluster.nodelist) == (["na"] * 2, "n[0-1,3]")
+
+
+def test_a_host_whose_own_collective_hung_is_left_out_without_a_search(sweep, monkeypatch):
+    hang = finding("collective-fails-with-nvls", Part("component", "n2", "NVLink SHARP"), "it hung")
+    monkeypatch.setattr(
+        CollectiveDiagnosis, "hang_of", lambda self, spec, group: any(slot.host == "n2" for slot in group) and hang
+    )
+    report, groups = run(sweep, 4)
+    assert (hosts_of(groups, FIRST.id), report.cluster.nodelist) == ([{"n0", "n1", "n3"}], "n[0-1,3]")
+    assert report.fleet.untested["collectives among all hosts: it has collective-fails-with-nvls"] == "n2"
 
 
 def test_with_the_library_on_fewer_than_two_hosts_nothing_runs_or_is_offered(sweep):
