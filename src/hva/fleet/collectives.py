@@ -106,7 +106,7 @@ class ClusterCollectives:
         known = {host: faults[name] for host in hosts if (name := self._layout.facts[host].name) in faults}
         if not 2 <= len(set(hosts) - {*known, *self._executor.session.lost}) < len(hosts):
             return False
-        self._left_out |= {host: f"it has {cause}" for host, cause in known.items()}
+        self._left_out |= {host: f"an earlier check found a fault there [{cause}]" for host, cause in known.items()}
         return True
 
     def _judge(self, group: Step, results: Results, first: Outcome, searches: bool) -> None:
