@@ -16,6 +16,7 @@ from hva.drivers.collective.effects import ISSUING, Issued
 from hva.drivers.collective.log import last_warning, read_route
 from hva.drivers.collective.table import CONSTANTS, ncclUniqueId
 from hva.drivers.errors import DriverError
+from hva.drivers.gpu.backend import NULL_STREAM, Copy
 from hva.inject.injector import active_injector
 from hva.kit.collective.cases import SIZE_FOR_MANY, SIZES, Case, Operation, cases_of
 from hva.kit.collective.library import load, read_log
@@ -137,13 +138,21 @@ class Communicator(Fixture):
         from hva.kit.collective.oracle import Oracle
 
         self._tags += 1
-        oracle, used = Oracle(case, self._tags), buffer.part(0, case.extent)
-        with self._aborting():
-            used.fill(oracle.before.tobytes())
+        oracle, used, backend = Oracle(case, self._tags), buffer.part(0, case.extent), self.gpu.backend
+
+        def compare() -> Damage | None:
+            seen = np.zeros(used.size, np.uint8)
+            with spared():
+                backend.submit(Copy(seen.ctypes.data, used.address, used.size, "d2h"))
+            return oracle.damage(seen)
+
+        with self._aborting(), spared():
+            backend.submit(Copy(used.address, oracle.before.ctypes.data, used.size, "h2d"))
+            backend.stream_wait(NULL_STREAM)
         self._step(
             f"{case}, {how}" if how else str(case),
             work or partial(self.issue, case, buffer),
-            lambda: oracle.damage(np.frombuffer(used.read(), np.uint8)),
+            compare,
             len(case.distances) or self.size,
         )
         passed(str(case), "every rank's part, computed on the host")

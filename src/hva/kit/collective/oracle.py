@@ -35,10 +35,10 @@ class Oracle:
     def damage(self, seen: Bytes) -> Damage | None:
         """Compares every byte of the buffer: the result, the guards, and the source, which must not have changed."""
         case, target = self._case, _slice(self._case.target)
-        if not np.array_equal(seen[target], self._expected):
+        if not _same(seen[target], self._expected):
             return self._wrong_result(seen[target], self.before[target])
         for around in (slice(target.start), slice(target.stop, None)):
-            if not np.array_equal(seen[around], self.before[around]):
+            if not _same(seen[around], self.before[around]):
                 offset = (around.start or 0) + int(np.argmax(seen[around] != self.before[around]))
                 where = "in its source" if offset in case.source else "outside its buffers"
                 return Damage(f"the result is right, and the library wrote {where}")
@@ -134,3 +134,9 @@ class Oracle:
 
 def _slice(offsets: range) -> slice:
     return slice(offsets.start, offsets.stop)
+
+
+def _same(one: Bytes, other: Bytes) -> bool:
+    """Compares by whole words where it can, which is several times as fast."""
+    kind = np.uint8 if len(one) % 8 else np.uint64
+    return np.array_equal(one.view(kind), other.view(kind))

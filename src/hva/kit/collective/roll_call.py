@@ -11,8 +11,8 @@ from hva.model.messages import EVERYONE
 
 # A rank says that it has arrived only after this long, so a healthy step costs each rank one message.
 _QUIET_S = 0.5
-# How long rank 0 waits for the others once one has a wrong result. They may be waiting for that one.
-_AFTER_DAMAGE_S = 1.5
+# How long rank 0 waits for the others once one has a wrong result, or none. They may be waiting for that one.
+_AFTER_DAMAGE_S, _AFTER_NOTHING_S = 15.0, 1.5
 # A hang ends this much before the check's limit, to leave time for the verdict and the abort.
 _MARGIN_SHARE, _LONGEST_MARGIN_S = 0.4, 6.0
 _LONGEST_NAP_S = 0.05
@@ -63,13 +63,15 @@ class RollCall:
                 done += theirs.state == "done"
                 if theirs.damage:
                     damages[member] = theirs.damage
-                    deadline = min(self._deadline, time.monotonic() + _AFTER_DAMAGE_S)
+                    patience_s = _AFTER_NOTHING_S if theirs.damage.untouched else _AFTER_DAMAGE_S
+                    deadline = min(self._deadline, time.monotonic() + patience_s)
             if self.rank and now > deadline:
                 return Verdict("rank 0 never arrived", (0,), self.rank, hung=True)
             if done == self.ranks.count and not damages:
                 return self._announce(Verdict(answer=answer([statuses[rank].value for rank in range(done)])))
             if damages and (done == self.ranks.count or now > deadline):
-                return self._announce(judge_damage(self.ranks, damages, receivers or self.ranks.count))
+                count = self.ranks.count
+                return self._announce(judge_damage(self.ranks, damages, receivers or count, count - done))
             if now > deadline:
                 return self._announce(judge_hang(self.ranks, statuses))
 

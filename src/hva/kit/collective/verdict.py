@@ -51,11 +51,12 @@ class Ranks:
         return ", ".join(named) + (f" and {len(ordered) - _MOST_NAMED} more" if ordered[_MOST_NAMED:] else "")
 
 
-def judge_damage(ranks: Ranks, damages: Mapping[int, Damage], receivers: int) -> Verdict:
+def judge_damage(ranks: Ranks, damages: Mapping[int, Damage], receivers: int, unfinished: int = 0) -> Verdict:
     """Names the ranks at fault for wrong results. `receivers` is how many ranks get any one rank's data.
 
     What a rank sends wrongly is wrong for all its receivers. A result that only one rank gets wrongly is that rank's.
-    Anything between may have been spoilt by any rank that passed it on, and names none.
+    Anything between may have been spoilt by any rank that passed it on, and names none. Nor can the results be
+    compared while some ranks are `unfinished`.
     """
     if untouched := [rank for rank, damage in damages.items() if damage.untouched]:
         named = len(untouched) == 1 or 2 * len(untouched) <= ranks.count
@@ -65,6 +66,11 @@ def judge_damage(ranks: Ranks, damages: Mapping[int, Damage], receivers: int) ->
     witness = min(damages)
     damage, sources = damages[witness], sorted({rank for each in damages.values() for rank in each.sources})
     traced = all(each.sources for each in damages.values()) and 0 < len(sources) < max(2, ranks.count)
+    if unfinished:
+        text = (
+            f"{ranks.name(damages)} got a wrong result, and {unfinished} rank(s) none; on rank {witness}, {damage.text}"
+        )
+        return Verdict(text, (), witness)
     if len(damages) == 1:
         part = f", in the part from {ranks.name(sources)}" if traced and sources != [witness] else ""
         return Verdict(f"only {ranks.name([witness])} got a wrong result: {damage.text}{part}", (witness,), witness)

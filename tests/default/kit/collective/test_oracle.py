@@ -7,7 +7,7 @@ import pytest
 
 from hva.kit.collective.cases import BF16, FP32, INT32, REDUCTIONS, SIZES, TITLES, TYPES, Case, cases_of
 from hva.kit.collective.oracle import Oracle
-from hva.kit.collective.verdict import Ranks, Status, judge_damage, judge_hang
+from hva.kit.collective.verdict import Damage, Ranks, Status, judge_damage, judge_hang
 
 
 def add(datatype, one, other):
@@ -155,3 +155,7 @@ def test_the_cases_have_every_size_type_and_place(operation):
 def test_a_hang_names_only_ranks_that_never_arrived(states, suspects, text):
     verdict = judge_hang(Ranks(4, "abcd"), {rank: Status(state) for rank, state in enumerate(states) if state})
     assert (verdict.suspects, verdict.failure, verdict.hung) == (suspects, text, True)
+
+
+def test_a_wrong_result_names_no_rank_while_others_have_not_finished():
+    assert judge_damage(Ranks(4), {1: Damage("wrong", (0,))}, 4, unfinished=2).suspects == ()
