@@ -1,5 +1,7 @@
 """Whole runs on several hosts, all of them this machine, over the test double."""
 
+import pytest
+
 from support.fleet import errors_of
 
 FLAGS = "--backend", "sim-cuda", "--max-bytes", "16K"
@@ -35,3 +37,12 @@ def test_with_no_library_the_collectives_are_not_covered_and_no_host_is_offered(
     run = hva("-n", 3, "-hosts", "127.0.0.[1-3]", *FLAGS, "--filter", "cluster_all_gather")
     assert "HVA_NCCL_LIBRARY" in run.checks["cluster_all_gather"]["not_covered"], run
     assert run.report["cluster"] is None
+
+
+@pytest.mark.parametrize(("network", "code", "severity"), [("plugin", 0, "warning"), ("", 1, "error")])
+def test_a_fabric_without_verbs_passes_only_if_the_librarys_data_crossed_it(hva, network, code, severity):
+    policy = hva.write("site.csv", "cluster_all_gather,MUST_PASS")
+    run = on_hosts(hva, 2, "fleet", "--policy", policy, trouble=network)
+    found = [(each["cause"], each["severity"]) for each in run.report["findings"]]
+    assert (run.code, found) == (code, [("nothing-paired", severity)]), run
+    assert any(line.startswith("exercised: ") and line.endswith("collectives among 2 hosts") for line in run.lines)

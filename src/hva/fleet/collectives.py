@@ -1,6 +1,7 @@
 """Runs the collectives among all GPUs on the hosts that can, and goes on without those that a search finds bad."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace as with_fields
 
 from msgspec.structs import replace
 
@@ -61,6 +62,8 @@ class ClusterCollectives:
         # The sets of hosts of which no two passed. A later check's search would only show that again.
         self._hopeless: list[set[str]] = []
         self.crossed = False
+        # The hosts whose data has crossed by another network than the kernel's.
+        self._on_a_fabric: set[str] = set()
 
     def entries_of(self, step: Step) -> Iterator[Entry]:
         executor, spec = self._executor, replace(step.spec, group="all")
@@ -134,8 +137,22 @@ class ClusterCollectives:
             self._findings.append(words.of_no_pair(hosts, results))
         self._passed = passed if earlier is None else passed & earlier
         self.crossed |= bool(passed)
+        routes = ((slot.host, result.route) for slot, result in results.items() if result.route and not failed)
+        self._on_a_fabric.update(host for host, route in routes if route.nics and not route.on_sockets)
 
-    def conclude(self) -> Conclusion:
+    def after(self, sweep: Conclusion) -> Conclusion:
+        """Adds to the sweep's conclusion. A fabric that hva can't drive only warns if the library's data crossed it."""
+        if self._on_a_fabric.issuperset(self._layout.facts):
+            findings = [
+                replace(each, severity="warning", summary=f"{each.summary}; only the collectives crossed the fabric")
+                if each.cause == "nothing-paired"
+                else each
+                for each in sweep.remarks.findings
+            ]
+            sweep = with_fields(sweep, remarks=with_fields(sweep.remarks, findings=findings))
+        return sweep + self._conclude()
+
+    def _conclude(self) -> Conclusion:
         by_reason: dict[str, list[str]] = {}
         for host, why in self._left_out.items():
             by_reason.setdefault(f"collectives among all hosts: {why}", []).append(host)

@@ -73,8 +73,8 @@ class _CrossingSchedule:
         if self._sweeps:
             return self._fleet.conclude()
         if (self._step and self._step.slots) or self._executor.tally.counts().host_pairs:
-            return self._fleet.collectives.conclude()
-        return Conclusion(self._why_nothing_crossed()) + self._fleet.collectives.conclude()
+            return self._fleet.collectives.after(Conclusion())
+        return self._fleet.collectives.after(Conclusion(self._why_nothing_crossed()))
 
     def _why_nothing_crossed(self) -> Remarks:
         """Returns a gap where a filter, the policy or the lack of any fabric excuses it, and else an error."""

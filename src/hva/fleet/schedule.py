@@ -125,7 +125,7 @@ class FleetSchedule:
         return (shortened(entry, self._layout.settings.ranks) for entry in entries)
 
     def conclude(self) -> Conclusion:
-        return self._conclude_the_sweep() + self.collectives.conclude()
+        return self.collectives.after(self._conclude_the_sweep())
 
     def _conclude_the_sweep(self) -> Conclusion:
         if HOST_MEMORY_CHECK not in self._steps:

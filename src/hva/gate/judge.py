@@ -114,7 +114,7 @@ def _ran(group: Sequence[tuple[Decision, Result]], settings: Settings, spec: Che
     if spec.group in ("host", "all") and reduced == "fail" and len(results) > 1:
         first = min((each for each in results if each.outcome == "fail"), key=_distance_from_the_cause)
         who = f"rank {first.rank}" + (f", {first.device}" if "collective" in spec.uses and first.device else "")
-        reason = first.reason if first.failed_by == "partner" or first.suspects else f"{who}: {first.reason}"
+        reason = first.reason if _is_the_groups(spec, first) else f"{who}: {first.reason}"
     unseen = next((result.reason or "it could not be observed" for result in results if result.outcome == "na"), None)
 
     def failure(note: str | None, gate_fail: bool = True) -> _Judgement:
@@ -141,6 +141,12 @@ def _ran(group: Sequence[tuple[Decision, Result]], settings: Settings, spec: Che
     if reduced == "pass":
         return _Judgement(decision, "pass", reason)
     return failure("unexpected skip of a MUST_PASS test" if reduced == "skip" else None)
+
+
+def _is_the_groups(spec: CheckSpec, failure: Result) -> bool:
+    """Tells whether a reason speaks of other ranks too, so that its own rank must not be put in front of it."""
+    by_verdict = "collective" in spec.uses and failure.failed_by == "comparison"
+    return failure.failed_by == "partner" or by_verdict
 
 
 def _distance_from_the_cause(failure: Result) -> tuple[bool, bool, bool]:

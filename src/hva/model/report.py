@@ -104,6 +104,8 @@ class Exercised(Struct, frozen=True):
     ports: int = 0
     port_pairs: int = 0
     host_pairs: int = 0
+    # The most hosts that passed a collective together, if several did.
+    collective_hosts: int = 0
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -74,6 +74,8 @@ class Executor:
         """Judges a step's results, and counts the devices and libraries that they used."""
         self._libraries.update(path for result in runs.worst.values() for path in result.libraries)
         self.tally.add(runs.worst, paired=step.spec.group == "pair")
+        if "collective" in step.spec.uses and step.spec.group != "host":
+            self.tally.add_collective(runs.worst)
         results = {slot: replace(result, libraries=()) for slot, result in runs.worst.items()}
         entry = entry_of(self.state.layout, step, results)
         if self.state.settings.repeat > 1 and runs.worst and runs.count:
@@ -115,6 +117,7 @@ class DeviceTally:
     _gpus: set[tuple[str, int]] = field(default_factory=set)
     _ports: set[tuple[str, str]] = field(default_factory=set)
     _pairs: set[tuple[tuple[str, str], ...]] = field(default_factory=set)
+    _collective_hosts: int = 0
 
     def add(self, results: Mapping[RankSlot, Result], *, paired: bool) -> None:
         """Takes one check's results. If they are `paired`, they are those of the two ranks that worked together."""
@@ -127,6 +130,11 @@ class DeviceTally:
             self._ports |= ends
             self._pairs.update([tuple(sorted(ends))] if len(ends) == 2 else [])
 
+    def add_collective(self, results: Mapping[RankSlot, Result]) -> None:
+        """Takes the results of a collective among several hosts."""
+        hosts = {slot.host for slot, result in results.items() if result.outcome == "pass"}
+        self._collective_hosts = max(self._collective_hosts, len(hosts) if len(hosts) > 1 else 0)
+
     def counts(self) -> Exercised:
         hosts = {(one, other) for (one, _), (other, _) in self._pairs if one != other}
-        return Exercised(len(self._gpus), len(self._ports), len(self._pairs), len(hosts))
+        return Exercised(len(self._gpus), len(self._ports), len(self._pairs), len(hosts), self._collective_hosts)

@@ -59,7 +59,9 @@ def exercised_line(report: Report) -> str | None:
     if report.cpu_stand_in and seen.gpus:
         gpus = f"no GPU ({_count(seen.gpus, 'CPU device')} instead)"
     pairs = f" in {_count(seen.port_pairs, 'pair')}" if seen.port_pairs else ""
-    return f"{gpus}, {_count(seen.ports, 'RDMA port')}{pairs}, {_count(seen.host_pairs, 'host pair')}"
+    hosts = [_count(seen.host_pairs, "host pair")] if seen.host_pairs or not seen.collective_hosts else []
+    hosts += [f"collectives among {seen.collective_hosts} hosts"] if seen.collective_hosts else []
+    return f"{gpus}, {_count(seen.ports, 'RDMA port')}{pairs}, {', '.join(hosts)}"
 
 
 def _count(number: int, noun: str) -> str:
