@@ -34,7 +34,7 @@ _ALL_REDUCE_SIZES = tuple(64 * KiB * 4**step for step in range(8))
 _OTHER_SIZES = (256 * KiB, 4 * MiB, 32 * MiB, 256 * MiB)
 _LARGEST, _LARGEST_ON_A_STAND_IN = 1 * GiB, 1 * MiB
 # A curve ends before the size whose call would take longer, so that a slow network doesn't look like a hang.
-_LONGEST_CALL_S = 1.0
+_LONGEST_CALL_S = 0.5
 # The oracle takes ten times an array's size of host memory, so a larger AllReduce is made of tiles.
 _TILED_ABOVE, _TILES = 64 * MiB, 32
 _TIMER = "device events, around a loop in C; the mean of the ranks"
