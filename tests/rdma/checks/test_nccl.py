@@ -36,3 +36,10 @@ def test_a_collective_that_hangs_where_large_packets_are_lost_ends_in_path_mtu(f
     assert "AllGather of" in run.checks["nics_collectives"]["reason"], run
     assert named(run) == [(PATH, "path-mtu")], run
     assert "packets above 1024 B are lost" in run.report["findings"][0]["summary"]
+
+
+def test_rails_that_do_not_reach_each_other_are_not_covered(forked, wire):
+    wire.lose()
+    run = forked(*THROUGH_THE_NICS)
+    assert (run.with_status("na"), named(run)) == ({"nics_collectives"}, []), run
+    assert "rails are apart" in run.checks["nics_collectives"]["not_covered"]

@@ -6,9 +6,11 @@ from hva.kit.collective.cases import TITLES, TYPES, Case, Operation
 from hva.kit.collective.declare import collective_check, one_rank_faults
 from hva.kit.collective.fixture import Communicator, HostCommunicator, NicCommunicator
 from hva.kit.collective.needs import library_kernels
+from hva.kit.collective.timing import time_collectives
 from hva.kit.faults import drop, stall
 from hva.kit.gpu.buffers import Buffer
 from hva.kit.gpu.graphs import Executable, capture
+from hva.kit.meter import Meter
 from hva.model.units import KiB, MiB
 
 # Real NCCL does these without a kernel, so they run over the simulator too.
@@ -45,11 +47,12 @@ for _operation in TITLES:
 
 
 @collective_check("nics", "collectives", catches=one_rank_faults("all_gather"))
-def collectives_through_the_nics(communicator: NicCommunicator) -> None:
+def collectives_through_the_nics(communicator: NicCommunicator, meter: Meter) -> None:
     """One host can show that the library's network code works, with GPUDirect, before there is a second."""
     operations = dict.fromkeys([*_COPIES, *(() if communicator.copies_only else TITLES)])
     with communicator.trial.scope():
         _verify(communicator, [case for operation in operations for case in communicator.cases(operation)])
+    time_collectives(communicator, meter, "nics")
     communicator.judge_route()
     communicator.destroy()
 

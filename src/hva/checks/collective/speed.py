@@ -1,7 +1,7 @@
 """The speed of the job's own library. Under `--kind func` each operation only makes one short burst."""
 
 from hva.kit.collective.declare import collective_check
-from hva.kit.collective.fixture import Communicator, HostCommunicator, NicCommunicator
+from hva.kit.collective.fixture import Communicator, HostCommunicator
 from hva.kit.collective.timing import BURST, time_collectives, verify_bursts
 from hva.kit.faults import flip_bit, stall
 from hva.kit.meter import Meter
@@ -13,9 +13,7 @@ _FAULTS = (flip_bit("all_gather", BURST), stall("all_gather"))
 def _run(communicator: Communicator, meter: Meter, span: Span) -> None:
     with communicator.trial.scope():
         verify_bursts(communicator)
-    # One rank moves nothing over a link, so it has no bus bandwidth.
-    if meter.on and communicator.size > 1:
-        time_collectives(communicator, meter, span)
+    time_collectives(communicator, meter, span)
     communicator.judge_route()
 
 
@@ -23,13 +21,6 @@ def _run(communicator: Communicator, meter: Meter, span: Span) -> None:
 def host_speed(communicator: HostCommunicator, meter: Meter) -> None:
     """Training queues collectives back to back, and tensor parallelism goes at their pace among a host's GPUs."""
     _run(communicator, meter, "host")
-
-
-@collective_check("nics", "collective_speed", catches=_FAULTS)
-def nics_speed(communicator: NicCommunicator, meter: Meter) -> None:
-    """A ring through a host's NICs goes at the pace of its slowest port, as one between hosts will."""
-    _run(communicator, meter, "nics")
-    communicator.destroy()
 
 
 @collective_check("cluster", "collective_speed", catches=_FAULTS)

@@ -73,7 +73,9 @@ def verify_bursts(communicator: Communicator) -> None:
 
 
 def time_collectives(communicator: Communicator, meter: Meter, span: Span) -> None:
-    """Times each operation by size, and records the group's figures on its first rank."""
+    """Times each operation by size, and records the group's figures on its first rank. Nothing under `func`."""
+    if not meter.on or communicator.size == 1:  # One rank moves nothing over a link, so it has no bus bandwidth.
+        return
     gpu, trial = communicator.gpu, communicator.trial
     wanted = msgpack.encode(gpu.size(_LARGEST_ON_A_STAND_IN if gpu.stands_in else _LARGEST))
     largest = msgpack.decode(communicator.agree(wanted, lambda each: min(each, key=msgpack.decode)), type=int)
