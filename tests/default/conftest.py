@@ -10,7 +10,8 @@ from hva.machine import files
 from support.bare_machine import sitecustomize
 
 _OF_THE_SITE = re.compile(
-    r"\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|(NCCL|RCCL|HSA|ACCEPT|SLURM|SLURMD|OCL_ICD)_\w+|HVA_(POLICY_DIR|SIM_MACHINE)"
+    r"\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|(NCCL|RCCL|HSA|ACCEPT|SLURM|SLURMD|OCL_ICD)_\w+"
+    r"|HVA_(POLICY_DIR|NCCL_LIBRARY|SIM_MACHINE|SIM_COLLECTIVE)"
 )
 
 
@@ -34,6 +35,7 @@ def _bare_machine(tmp_path_factory):
             patch.delenv(name)
         for library in ("CUDA", "HIP", "HSA", "OPENCL", "VERBS"):
             patch.setenv(f"HVA_{library}_LIBRARY", str(nothing / "library.so"))
+        patch.setenv("HIDE_COLLECTIVE_LIBRARIES", "1")
         patch.setenv("OCL_ICD_VENDORS", str(nothing))
         patch.setenv("OPENBLAS_NUM_THREADS", "1")  # Otherwise each import of numpy starts threads that spin.
         patch.setenv("PYTHONPATH", str(Path(sitecustomize.__file__).parent), prepend=os.pathsep)

@@ -32,3 +32,10 @@ def test_every_check_that_runs_catches_its_faults(run, hva):
     proof = hva("prove", *FLAGS)
     assert proof.code == 0, proof
     assert proofs(proof)["PROVEN"] == run.with_status("pass")
+
+
+def test_the_hosts_collective_library_passes_and_is_proven(hva):
+    flags = "--filter-category", "collective/host", *FLAGS[len(GPU_CHECKS) :]
+    run = hva(*flags)
+    assert (run.code, len(run.with_status("pass"))) == (0, len(run.checks)), run
+    assert hva("prove", *flags).code == 0

@@ -30,12 +30,13 @@ def test_verified_collectives_cross_the_wire(forked):
 
 
 def test_a_collective_that_hangs_where_large_packets_are_lost_ends_in_path_mtu(forked, wire):
-    wire.lose("meta length > 1200")
+    wire.lose("ip daddr 192.0.2.2 meta length > 1200")
     run = forked(*THROUGH_THE_NICS, "--set", "timeouts.nics_collectives=60")
     assert (run.code, run.with_status("fail"), run.report["stopped"]) == (1, {"nics_collectives"}, None), run
     assert "AllGather of" in run.checks["nics_collectives"]["reason"], run
     assert named(run) == [(PATH, "path-mtu")], run
-    assert "packets above 1024 B are lost" in run.report["findings"][0]["summary"]
+    lost = "packets above 1024 B are lost on the way from rdma-vm/rxe0 to rdma-vm/rxe1"
+    assert run.report["findings"][0]["summary"].endswith(lost)
 
 
 def test_rails_that_do_not_reach_each_other_are_not_covered(forked, wire):

@@ -1,4 +1,7 @@
-"""With this folder on PYTHONPATH, hva finds no GPU and no NIC in the live machine's files, whatever it has."""
+"""With this folder on PYTHONPATH, hva finds no GPU and no NIC in the live machine's files, whatever it has.
+
+Under HIDE_COLLECTIVE_LIBRARIES it finds no NCCL either, unless one is named.
+"""
 
 import os
 import sys
@@ -27,15 +30,24 @@ def hide_devices(files):
     files.Root.__init__ = init
 
 
+def hide_collective_libraries(find):
+    """`find` is the module hva.drivers.collective.find."""
+    if "HIDE_COLLECTIVE_LIBRARIES" in os.environ:
+        find.library_for = lambda api: find.Library(["/hidden-from-the-tests"], find.VARIABLE)
+
+
+_HIDERS = {"hva.machine.files": hide_devices, "hva.drivers.collective.find": hide_collective_libraries}
+
+
 class _OnImport:
     """Imports nothing itself, because some tests count what a command imports."""
 
     def find_spec(self, name, path, target=None):
-        if name != "hva.machine.files":
+        if name not in _HIDERS:
             return None
         spec = PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: execute(module) or hide_devices(module)
+        spec.loader.exec_module = lambda module: execute(module) or _HIDERS[name](module)
         return spec
 
 
