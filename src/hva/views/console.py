@@ -211,6 +211,8 @@ def detail(entry: Entry, ranks: int) -> str:
     culprits = _culprits(entry)
     if len(culprits) > 1 and culprits[0].failed_by == "partner":  # The reason names the rank that they waited for.
         culprits = []
+    if culprits and entry.category.startswith("collective/"):  # Its reason says which ranks, if any, are at fault.
+        culprits = []
     reason = _whereabouts(culprits[0], ranks) + culprits[0].reason if culprits else entry.reason
     others = [place for result in culprits[1:] if (place := _whereabouts(result, ranks).removesuffix(": "))]
     also = others and f"failed too on {first_few(others)}"
