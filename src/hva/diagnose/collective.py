@@ -9,7 +9,7 @@ from hva.diagnose.reasoning import UNKNOWN
 from hva.diagnose.rules import RULES
 from hva.model.collective import Route
 from hva.model.parts import Part
-from hva.model.result import Finding, Result
+from hva.model.result import Finding, Result, distance_from_the_cause
 from hva.model.spec import CheckSpec
 
 # These are about work that no collective does, or a route that the library does without.
@@ -37,7 +37,7 @@ class FailedCollective:
     def failures(self) -> list[int]:
         """Returns the members that failed. Those that only lost their partners come last."""
         failed = (member for member, result in enumerate(self.results) if result.outcome == "fail")
-        return sorted(failed, key=lambda member: self.results[member].failed_by == "partner")
+        return sorted(failed, key=lambda member: distance_from_the_cause(self.results[member]))
 
     @cached_property
     def suspects(self) -> list[int]:

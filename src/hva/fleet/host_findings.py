@@ -11,7 +11,7 @@ from hva.fleet.group_tests import GroupTests, Results
 from hva.fleet.host_trials import Hosts, Trial, Verdict
 from hva.model.hosts import fold_hosts
 from hva.model.parts import THE_FABRIC, Part, combination, one_of
-from hva.model.result import Finding, Severity
+from hva.model.result import Finding, Severity, distance_from_the_cause
 from hva.model.spec import CheckSpec
 from hva.runner.execute import Executor
 from hva.runner.experiments import is_secondary
@@ -100,7 +100,9 @@ class HostFindings:
         if cause.cause not in (each.code for each in collective.CAUSES):
             return [cause, found]
         if any(part.host for part in cause.parts):
-            cause = replace(cause, part=str(THE_FABRIC), parts=(THE_FABRIC,))
+            # A layer or the library keeps its name, and loses the host on which it happened to be tried.
+            shared = Part("fabric", device=cause.parts[0].device) if cause.parts[0].kind == "component" else THE_FABRIC
+            cause = replace(cause, part=str(shared), parts=(shared,))
         # A layer that fails in every pair is all there is to say.
         return [cause, found] if verdict.passed else [cause]
 
@@ -115,4 +117,5 @@ class HostFindings:
 
 
 def _reason(results: Results) -> str:
-    return min((result for result in results.values() if result.outcome == "fail"), key=is_secondary).reason
+    failures = (result for result in results.values() if result.outcome == "fail")
+    return min(failures, key=lambda each: (is_secondary(each), distance_from_the_cause(each))).reason

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from hva.gate.plan import Decision, Step, neutral_status
 from hva.model.facts import RankSlot
 from hva.model.report import Entry, Status
-from hva.model.result import Outcome, Result
+from hva.model.result import Outcome, Result, distance_from_the_cause
 from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 
@@ -150,12 +150,8 @@ def _is_the_groups(spec: CheckSpec, failure: Result) -> bool:
 
 
 def _distance_from_the_cause(failure: Result) -> tuple[bool, bool, bool]:
-    """Ranks a group's failures. A collective library also fails on the ranks that have lost one that crashed."""
-    return (
-        failure.synth != "crash" and not failure.suspects,
-        failure.failed_by == "partner",
-        failure.error == "ncclRemoteError",
-    )
+    """Ranks a group's failures, with a crash or a named rank first."""
+    return failure.synth != "crash" and not failure.suspects, *distance_from_the_cause(failure)
 
 
 def _has_its_symptoms(ticket: str | None, spec: CheckSpec, results: Sequence[Result], api: str) -> bool:

@@ -68,6 +68,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     failed_ports: tuple[str, ...] = ()
     # In a failed collective: the ranks of its group whose data was wrong or missing, or that never arrived.
     suspects: tuple[int, ...] = ()
+    # Set in a failed collective of several ranks: the host of its group, or empty if the run has no other group.
+    group: str | None = None
     # What the check and its drivers printed.
     output: str = ""
     findings: tuple[Finding, ...] = ()
@@ -88,6 +90,16 @@ class Result(Struct, frozen=True, omit_defaults=True):
     faults_fired: int = 0
     # The second run of a failed check, in a fresh process.
     rerun: "Result | None" = None
+
+    @property
+    def speaks_for_its_group(self) -> bool:
+        """Tells whether the reason names its own ranks. The rank that gave it may only have seen another's fault."""
+        return self.group is not None and self.failed_by in ("comparison", "partner")
+
+
+def distance_from_the_cause(failure: Result) -> tuple[bool, bool]:
+    """Ranks a group's failures. A collective library also fails on the ranks that have lost another."""
+    return failure.failed_by == "partner", failure.error == "ncclRemoteError"
 
 
 # Another process has the GPU, or has used up its memory or the host's.

@@ -56,7 +56,7 @@ class _Inquiry:
 
 
 class _Diagnosed(NamedTuple):
-    category: str
+    spec: CheckSpec
     slots: frozenset[RankSlot]
     # The library had the group's ranks on one host, and so used nothing that a larger group doesn't.
     within_a_host: bool
@@ -65,7 +65,8 @@ class _Diagnosed(NamedTuple):
     cause: Finding
 
     def holds_for(self, spec: CheckSpec, slots: frozenset[RankSlot]) -> bool:
-        return self.slots <= slots and (self.within_a_host or (spec.category, slots) == (self.category, self.slots))
+        same = (spec.category, slots) == (self.spec.category, self.slots)
+        return self.slots <= slots and (self.within_a_host or same)
 
 
 class CollectiveDiagnosis:
@@ -84,9 +85,9 @@ class CollectiveDiagnosis:
             if each.severity == "error":
                 self._known.setdefault(each, spec.id)
 
-    def hang_of(self, spec: CheckSpec, group: Group) -> Finding | None:
-        """Returns the cause of an earlier hang that this check would only wait out again."""
-        return next((each.cause for each in self._earlier(spec, group) if each.hung), None)
+    def hang_of(self, spec: CheckSpec, group: Group) -> tuple[str, Finding] | None:
+        """Returns the check and the cause of an earlier hang that this check would only wait out again."""
+        return next(((each.spec.id, each.cause) for each in self._earlier(spec, group) if each.hung), None)
 
     def recall(self, spec: CheckSpec, results: Results) -> Finding | None:
         """Returns the cause of the group's earlier failure, unless that named no more than other ranks."""
@@ -107,7 +108,7 @@ class CollectiveDiagnosis:
             failed = inquiry.failed
             hung = any(has_hung(spec, each) or each.duration_ms > long_ms for each in results.values())
             local = not (failed.hosts[1:] or "nic" in spec.uses)
-            diagnosed = _Diagnosed(spec.category, frozenset(results), local, _suspects(inquiry), hung, cause)
+            diagnosed = _Diagnosed(spec, frozenset(results), local, _suspects(inquiry), hung, cause)
             self._diagnosed.setdefault(inquiry.slots[0].host, []).append(diagnosed)
         return causes
 

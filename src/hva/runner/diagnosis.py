@@ -20,7 +20,7 @@ from hva.model.result import Finding, Result
 from hva.model.spec import CheckSpec, Unmet, Use
 from hva.runner.collective_diagnosis import CollectiveDiagnosis
 from hva.runner.experiments import Experiments, is_secondary
-from hva.runner.jobs import Runs, device_name, runs_of
+from hva.runner.jobs import Runs, device_name, located, runs_of
 from hva.runner.state import Layout
 
 
@@ -186,11 +186,15 @@ class Diagnosis:
             blocked |= {slot: _not_run(spec, slot, why) for slot in (hit[-1:] if use == "path" else hit)}
         for group in groups_of(spec, slots) if "collective" in spec.uses else ():
             if blocked.keys().isdisjoint(group) and (hang := self._collectives.hang_of(spec, group)):
-                blocked[group[0]] = _not_run(spec, group[0], hang)
+                check, cause = hang
+                unrun = replace(_not_run(spec, group[0], cause), reason=f"not run, because {check} hung")
+                blocked[group[0]] = replace(unrun, failed_by="partner")
         for group in groups_of(spec, slots) if blocked else ():
             if first := next(filter(None, map(blocked.get, group)), None):
                 others = (slot for slot in group if slot not in blocked)
                 blocked |= {slot: Result("fail", first.reason, slot.rank, failed_by="partner") for slot in others}
+                if "collective" in spec.uses:
+                    blocked |= {slot: located(self._session, spec, group, slot, blocked[slot]) for slot in group}
         return blocked
 
 

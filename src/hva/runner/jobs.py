@@ -171,7 +171,15 @@ def run_groups(session: Session, spec: CheckSpec, groups: Sequence[Group]) -> di
     idle = [group for group in groups if group[0] not in busy]
     for group, done in zip(idle, session.run_groups(check_jobs(session, spec, idle)), strict=True):
         results.update(zip(group, (each.result for each in done), strict=True))
-    return {slot: replace(results[slot], device=device_name(spec, slot)) for group in groups for slot in group}
+    return {slot: located(session, spec, group, slot, results[slot]) for group in groups for slot in group}
+
+
+def located(session: Session, spec: CheckSpec, group: Group, slot: RankSlot, result: Result) -> Result:
+    """Adds the slot's device, and to a collective's failure its group."""
+    result = replace(result, device=device_name(spec, slot))
+    if "collective" not in spec.uses or result.outcome != "fail" or len(group) == 1:
+        return result
+    return replace(result, group=slot.host if spec.group == "host" and session.settings.hosts[1:] else "")
 
 
 def device_name(spec: CheckSpec, slot: RankSlot) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from hva.model.report import Entry, Node, Report
-from hva.model.result import Finding, Result
+from hva.model.result import Finding, Result, distance_from_the_cause
 from hva.views.coverage import exercised_line, not_covered, not_covered_in_brief
 from hva.views.fleet import fleet_lines
 from hva.views.performance import performance_lines
@@ -112,12 +112,12 @@ class Console:
         self._say(TAGS[entry.status], f" {entry.id}  (", text, ")")
         if not entry.gate_fail or told:
             return
-        again: dict[str, list[str]] = {}
+        again: dict[str, dict[str, None]] = {}
         for result in (result for result in culprits if result.rerun):
             where = _whereabouts(result, self._ranks).removesuffix(": ")
-            again.setdefault(_second_run(result), []).extend([where] if where else [])
+            again.setdefault(_second_run(result), {}).update({where: None} if where else {})
         for text, places in list(again.items())[:_CULPRITS_SHOWN]:
-            self._field("again", f"{first_few(places)}: {text}" if places else text)
+            self._field("again", f"{first_few(list(places))}: {text}" if places else text)
         self._field("repeat", entry.repeat)
 
     def _is_told_below(self, failure: Result) -> bool:
@@ -209,32 +209,39 @@ def detail(entry: Entry, ranks: int) -> str:
         gpus = len(entry.results) > ranks and f"on {len(entry.results)} GPUs"
         return "; ".join(part for part in (f"{entry.duration_ms:.0f} ms", gpus, rate, entry.reason) if part)
     culprits = _culprits(entry)
-    if len(culprits) > 1 and culprits[0].failed_by == "partner":  # The reason names the rank that they waited for.
+    # The reason names the rank that they waited for.
+    if len(culprits) > 1 and culprits[0].failed_by == "partner" and culprits[0].group is None:
         culprits = []
     if culprits and entry.category.startswith("collective/"):  # Its reason says which ranks, if any, are at fault.
         culprits = []
     reason = _whereabouts(culprits[0], ranks) + culprits[0].reason if culprits else entry.reason
-    others = [place for result in culprits[1:] if (place := _whereabouts(result, ranks).removesuffix(": "))]
-    also = others and f"failed too on {first_few(others)}"
+    _, *others = dict.fromkeys(_whereabouts(result, ranks).removesuffix(": ") for result in culprits) or [""]
+    also = any(others) and f"failed too on {first_few(list(filter(None, others)))}"
     return "; ".join(part for part in (entry.note, rate, reason, also, entry.ticket) if part) or "by policy"
 
 
 def _culprits(entry: Entry) -> list[Result]:
     """Returns the failed results, without those of ranks that only lost their partner."""
     failures = [result for result in entry.results if result.outcome == "fail"]
-    return [result for result in failures if result.failed_by != "partner"] or failures
+    nearest: dict[str | None, tuple[bool, bool]] = {}
+    for result in sorted(failures, key=distance_from_the_cause):
+        nearest.setdefault(result.group, distance_from_the_cause(result))
+    return [result for result in failures if distance_from_the_cause(result) == nearest[result.group]]
 
 
 def _whereabouts(result: Result, ranks: int) -> str:
+    if result.speaks_for_its_group:
+        return f"{result.group}: " if result.group else ""
     where = ", ".join(part for part in (f"rank {result.rank}" if ranks > 1 else "", result.device) if part)
     return f"{where}: " if where else ""
 
 
 def _second_run(first: Result) -> str:
     second = first.rerun or first
+    how = "alone in a fresh process" if first.group is None else "in fresh processes"
     if second.outcome == "pass":
-        return "passed alone in a fresh process: intermittent, or an earlier check left damage"
-    return "failed alone in a fresh process too" + ("" if second.reason == first.reason else f": {second.reason}")
+        return f"passed {how}: intermittent, or an earlier check left damage"
+    return f"failed {how} too" + ("" if second.reason == first.reason else f": {second.reason}")
 
 
 # The most lines of one kind under a cause. The report has the rest.

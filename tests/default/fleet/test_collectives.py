@@ -133,7 +133,7 @@ def test_a_layer_that_fails_in_every_pair_is_named_and_no_host_is(sweep, monkeyp
     layer = finding("collective-fails-with-plugin", Part("component", "n0", "the plugin"), "it passes without")
     monkeypatch.setattr(Diagnosis, "explain", lambda self, failures: [layer] * len(failures))
     report, _ = run(sweep, 4, lambda *_: WRONG, specs=(FIRST,))
-    assert (errors(report), report.fleet.exclude) == ({("the fabric", "collective-fails-with-plugin")}, "")
+    assert (errors(report), report.fleet.exclude) == ({("the plugin", "collective-fails-with-plugin")}, "")
 
 
 def test_the_limit_is_shortened_for_groups_of_a_size_that_has_passed(sweep):
@@ -189,7 +189,7 @@ def test_a_host_with_a_busy_gpu_is_not_covered_and_keeps_no_other_from_running(s
 
 
 def test_a_host_whose_own_collective_hung_is_left_out_without_a_search(sweep, monkeypatch):
-    hang = finding("collective-fails-with-nvls", Part("component", "n2", "NVLink SHARP"), "it hung")
+    hang = "host_sum", finding("collective-fails-with-nvls", Part("component", "n2", "NVLink SHARP"), "it hung")
     monkeypatch.setattr(
         CollectiveDiagnosis, "hang_of", lambda self, spec, group: any(slot.host == "n2" for slot in group) and hang
     )

@@ -134,6 +134,13 @@ def test_after_a_hang_the_groups_other_collectives_fail_without_running_and_othe
     assert [job.slot.host for job in cluster.checks] == ["n0"]
 
 
+def test_a_collective_that_is_not_run_names_the_one_that_hung():
+    cluster = Cluster(1, lambda job: HANG)
+    cluster.run(collective("sum", "host"))
+    results = cluster.run(collective("gather", "host"))
+    assert {(each.reason, each.failed_by) for each in results} == {("not run, because sum hung", "partner")}
+
+
 def test_a_hang_between_hosts_keeps_no_host_from_its_own_collectives():
     cluster = Cluster(2, lambda job: job.task.id == "wide" and HANG)
     cluster.run(collective("wide", "cluster"))
