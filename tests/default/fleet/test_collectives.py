@@ -195,7 +195,7 @@ def test_a_host_whose_own_collective_hung_is_left_out_without_a_search(sweep, mo
     )
     report, groups = run(sweep, 4)
     assert (hosts_of(groups, FIRST.id), report.cluster.nodelist) == ([{"n0", "n1", "n3"}], "n[0-1,3]")
-    assert [hosts for why, hosts in report.fleet.untested.items() if hang.cause in why] == ["n2"]
+    assert [hosts for why, hosts in report.fleet.untested.items() if hang[1].cause in why] == ["n2"]
 
 
 def test_with_the_library_on_fewer_than_two_hosts_nothing_runs_or_is_offered(sweep):
