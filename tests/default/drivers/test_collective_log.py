@@ -124,6 +124,11 @@ def test_the_last_warning_is_its_message_alone():
     assert last_warning(log("fine")) == ""
 
 
+def test_a_fatal_error_of_rccl_counts_before_its_warnings():
+    text = warning("Missing iommu=pt") + "[FATAL ERROR]: HSA_NO_SCRATCH_RECLAIM=1 must be set\n" + log("init.cc -> 2")
+    assert last_warning(text) == "HSA_NO_SCRATCH_RECLAIM=1 must be set"
+
+
 def test_a_pass_keeps_only_warnings_and_repeats_are_folded():
     text = log("start") + "".join(warning(f"peer {n} at 0x7f{n:x}a closed", n) for n in range(3500))
     (line,) = excerpt(text, failed=False).splitlines()

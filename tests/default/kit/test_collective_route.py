@@ -86,6 +86,10 @@ def test_gpudirect_is_expected_in_a_vm_and_not_of_a_software_nic():
     assert found(tree, staged("rxe0:1")) == []
 
 
+def test_in_a_vm_gpudirect_with_one_nic_shows_that_the_library_knows_the_others_to_be_far():
+    assert found(flat(2, 2), replace(staged("mlx5_1:1"), nics=("mlx5_0:1", "mlx5_1:1"), gpudirect=True)) == []
+
+
 @pytest.mark.parametrize("vendor", ["amd", "nvidia"])
 def test_shared_memory_between_linked_gpus_warns_unless_a_setting_asks_for_it(vendor):
     assert found(node(2, vendor), SHARED) == [("collective-avoids-gpu-links", "warning")]
@@ -104,5 +108,6 @@ def test_the_network_is_a_detour_only_in_one_host_that_was_not_split_on_purpose(
     route = Route(network="IB", transports=("NET",), gpudirect=True)
     assert found(node(2), route, one_host=True) == [("collective-avoids-gpu-links", "warning")]
     assert found(node(2), route) == []
+    assert found(node(2, RCCL_ENABLE_INTRANET="1"), route, one_host=True) == []
     monkeypatch.setenv("NCCL_HOSTID", "one")
     assert found(node(2), route, one_host=True) == []

@@ -66,16 +66,19 @@ def open_library(runtime: GpuRuntime, host: str, *, networked: bool) -> Loaded:
     if not (address := library.address_of("ncclCommInitRank")):
         raise LibraryError(f"{library.handle._name} is no {NAMES[api]}: it lacks ncclCommInitRank; set {VARIABLE}")
     path, their_hip = _file_at(address), our_hip and library.address_of("hipInit")
+    if api == "cuda":  # As in a program that is linked with it. aws-ofi-nccl looks its version up by the symbol.
+        ctypes.CDLL(library.handle._name, ctypes.RTLD_GLOBAL)
     copies_only = runtime.backend == "sim-cuda" and real.attach(path)
     own_hip = _file_at(their_hip) if their_hip and their_hip != our_hip else None
     return Loaded(make_table(library.address_of), path, copies_only, own_hip)
 
 
 def library_for(api: str) -> Library:
-    """Returns the library, not yet loaded: the one that the variable names, the loader's, ROCm's, or a wheel's."""
+    """Returns the library, not yet loaded: the one that is named, the loader's, ROCm's, a wheel's, or conda's."""
     installed = ["libnccl.so.2"] if api == "cuda" else libraries.in_rocm("librccl.so.1", "librccl.so")
     wheels = (str(path) for folder in _site_packages() for name in _IN_WHEELS[api] for path in folder.glob(name))
-    return Library([*installed, *wheels], VARIABLE)
+    conda = [f"{prefix}/lib/libnccl.so.2"] if api == "cuda" and (prefix := os.environ.get("CONDA_PREFIX")) else []
+    return Library([*installed, *wheels, *conda], VARIABLE)
 
 
 def _file_at(address: int) -> str:

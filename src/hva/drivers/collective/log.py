@@ -10,6 +10,8 @@ from hva.model.collective import Route, Transport
 LOG_SETTINGS = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
 
 _INFO, _WARN = "NCCL INFO ", "NCCL WARN "
+# RCCL of ROCm 7 refuses some settings with this.
+_FATAL = "[FATAL ERROR]: "
 _EXCERPT_CHARACTERS = 4000
 _LINE_CHARACTERS = 400
 # The list of a host's NICs is the longest line that is read.
@@ -120,8 +122,8 @@ def read_route(text: str) -> Route:
 
 
 def last_warning(text: str) -> str:
-    """Returns the message of the last WARN line, or nothing. A healthy library warns too."""
-    _, found, rest = text.rpartition(_WARN)
+    """Returns the message of the first fatal error or the last WARN line, or nothing. A healthy library warns too."""
+    _, found, rest = text.partition(_FATAL) if _FATAL in text else text.rpartition(_WARN)
     return rest[:_LINE_CHARACTERS].partition("\n")[0].strip() if found else ""
 
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -28,7 +28,7 @@ from hva.kit.collective.verdict import Damage, Status, Verdict
 from hva.kit.gpu.buffers import Buffer
 from hva.kit.gpu.fixture import Gpu
 from hva.kit.needs import Need
-from hva.kit.outcomes import Mismatch, NoPart, PartnerLost, expect_equal, passed
+from hva.kit.outcomes import Mismatch, NoPart, PartnerLost, expect_equal, passed, remember
 from hva.kit.trial import Fixture, Trial
 from hva.kit.verbs.nic import USABLE_NIC
 from hva.model.collective import Route
@@ -37,6 +37,10 @@ from hva.model.units import MiB
 
 # An abort raises its flag at once, and may then wait for other ranks. The worker is replaced anyway.
 _ABORT_WAIT_S = 1.0
+# A communicator that is replaced gets longer. Its end frees state of the whole process, which the next one would use.
+_REPLACE_WAIT_S, _REPLACE_SHARE = 20.0, 0.25
+# The search for rings recurses, and NCCL holds less than 8 MiB unsafe. A thread has 2 under `ulimit -s unlimited`.
+_STACK_SIZE = 32 * MiB
 # A call that only queues work is over by then.
 _CALL_S = 0.002
 _RANKS_OF_A_HOST = 8
@@ -75,7 +79,8 @@ class Communicator(Fixture):
         library = load(trial, own_node=self._own_node)
         self.table, self.copies_only = library.table, library.copies_only
         trial.defer(self._keep_route)
-        self.stream = self.gpu.stream()
+        # Some releases of RCCL use the last collective's stream again in the next.
+        self.stream = self.gpu.lasting_stream()
         injector = active_injector()
         with injector.lasting() if injector else nullcontext():
             self._join()
@@ -179,7 +184,7 @@ class Communicator(Fixture):
         token = self.agree(ours, lambda tokens: tokens[0] if len(set(tokens)) == 1 else b"")
         if token:
             return
-        self.abort()
+        self.abort(min(_REPLACE_WAIT_S, _REPLACE_SHARE * self.trial.limit_s))
         unique, pointer, seen = ncclUniqueId(), ctypes.c_void_p(), (ctypes.c_int(), ctypes.c_int())
         self.run("making the communicator's id", lambda: self.rank or self.table.call("unique_id", unique))
         token = self.agree(b"", lambda values: os.urandom(16) + bytes(unique))
@@ -197,11 +202,11 @@ class Communicator(Fixture):
         """Ends the communicator as a job does."""
         self.run("destroying the communicator", partial(self.table.call, "comm_destroy", _kept.pop().pointer))
 
-    def abort(self) -> None:
+    def abort(self, wait_s: float = _ABORT_WAIT_S) -> None:
         """Ends the communicator and its pending work, whatever the other ranks do."""
         if _kept:
             with spared():
-                _Call(self.gpu, partial(self.table.attempt, "comm_abort", _kept.pop().pointer)).join(_ABORT_WAIT_S)
+                _Call(self.gpu, partial(self.table.attempt, "comm_abort", _kept.pop().pointer)).join(wait_s)
 
     def _step(
         self, what: str, work: Callable[[], object], compare: Callable[[], Damage | None], receivers: int
@@ -250,10 +255,12 @@ class Communicator(Fixture):
     @contextmanager
     def _aborting(self) -> Iterator[None]:
         """Aborts if the block fails. Otherwise the stream might never drain, and the ranks would be out of step."""
-        with ExitStack() as on_failure:
-            on_failure.callback(self.abort)
+        try:
             yield
-            on_failure.pop_all()
+        except BaseException as error:
+            remember(error)  # An abort frees what a call that hangs still uses, and that may crash the worker.
+            self.abort()
+            raise
 
     def _keep_route(self) -> None:
         self.trial.route = read_route(read_log())
@@ -287,7 +294,11 @@ class _Call(threading.Thread):
         super().__init__(daemon=True)
         self._gpu, self._work, self._spared = gpu, work, CALL_HOOKS.sparing.depth
         self.error: Exception | None = None
-        self.start()
+        usual = threading.stack_size(_STACK_SIZE)
+        try:
+            self.start()
+        finally:
+            threading.stack_size(usual)
 
     def run(self) -> None:
         try:

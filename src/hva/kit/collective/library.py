@@ -61,7 +61,8 @@ def load(trial: Trial, *, own_node: bool = False) -> Loaded:
     """
 
     def load_once() -> Loaded:
-        os.environ.update(_settings(trial, own_node))
+        os.environ.update(library_settings(trial, own_node=own_node))
+        os.environ.pop("NCCL_COMM_ID", None)  # It is where the job's rank 0 listens. hva's groups each have their own.
         networked = own_node or trial.settings.spans_hosts
         return open_library(trial.facts.runtime, trial.facts.name, networked=networked)
 
@@ -74,12 +75,16 @@ def read_log() -> str:
     return "" if log is None else os.pread(log, min(os.fstat(log).st_size, _LOG_LIMIT), 0).decode(errors="replace")
 
 
-def _settings(trial: Trial, own_node: bool) -> dict[str, str]:
+def library_settings(trial: Trial, *, own_node: bool) -> dict[str, str]:
     """Returns the variables that make the library log its choices, and obey hva's flags about the fabric."""
     settings, placement, config = trial.settings, trial.slot.placement, trial.settings.config
-    ports = [f"{placement.hca}:{placement.port}"] if placement.hca_source == "user" else []
+    # The ranks of a host work out their rings separately, and disagree unless they see the same NICs.
+    ports = list(dict.fromkeys(settings.hcas))
+    if own_node:  # The library might take a port of the storage fabric, which doesn't reach the other ranks' rails.
+        ports = [f"{placement.hca}:{placement.port}"]
     if not ports and (config.nics or config.ignore_nics):
         ports = [f"{rail.nic.name}:{rail.port.number}" for rail in fabric_rails(trial.facts.topology, config)]
+    jobs = {**trial.facts.topology.environ, **os.environ}
     values = {
         **LOG_SETTINGS,
         "NCCL_DEBUG_FILE": None if CALL_HOOKS.library_log is None else f"/proc/self/fd/{CALL_HOOKS.library_log}",
@@ -87,6 +92,10 @@ def _settings(trial: Trial, own_node: bool) -> dict[str, str]:
         "NCCL_IB_GID_INDEX": placement.gid_index if settings.gids else None,
         "NCCL_IB_TC": config.traffic_class,
         "NCCL_IB_SL": config.service_level,
+        # With 0, a call returns before it is done.
+        "NCCL_COMM_BLOCKING": 1 if "NCCL_COMM_BLOCKING" in jobs else None,
+        # The job's graph names all of a host's GPUs. Only a value can override the one in nccl.conf.
+        "NCCL_GRAPH_FILE": os.devnull if own_node and "NCCL_GRAPH_FILE" in jobs else None,
         "NCCL_HOSTID": f"{trial.facts.name}/{placement.gpu}" if own_node else None,
         "NCCL_MNNVL_ENABLE": 0 if own_node else None,
     }

@@ -80,22 +80,26 @@ def _no_gpudirect(trial: Trial, route: Route, gpu: PciGpu) -> Finding | None:
     if route.on_sockets or facts.runtime.devices[ordinal].gpudirect is False:
         return None
     staged = [rail for rail in all_rails(facts.topology) if any(map(rail.named_by, route.staged_nics))]
-    if not (near := [rail for rail in staged if _is_within_reach(gpu, rail, _settings(facts))]):
+    # A VM hides its switches, and needs a topology file to tell NCCL of them. GPUDirect anywhere shows that it has one.
+    unseen = "SYS" if route.gpudirect else "PXB"
+    if not (near := [rail for rail in staged if _is_within_reach(gpu, rail, _settings(facts), unseen)]):
         return None
     parts = [*(Part("nic", facts.name, str(rail)) for rail in near), Part("gpu", facts.name, gpu.bdf)]
     summary = f"the library receives from {', '.join(map(str, near))} through the host's memory, not by GPUDirect"
     return finding("collective-without-gpudirect", combination(parts), summary, "observed", severity="warning")
 
 
-def _is_within_reach(gpu: PciGpu, rail: NicPort, environ: Mapping[str, str]) -> bool:
-    """Tells whether NCCL's rule of distance allows GPUDirect. A NIC made in software has no distance."""
+def _is_within_reach(gpu: PciGpu, rail: NicPort, environ: Mapping[str, str], unseen: str) -> bool:
+    """Tells whether NCCL's rule of distance allows GPUDirect. A NIC made in software has no distance.
+
+    `unseen` is the distance to suppose where the PCI tree doesn't show it.
+    """
     if not rail.nic.bdf:
         return False
     over_c2c = nccl_number(environ, "NCCL_NET_GDR_C2C", 1)
     way = pci.route(gpu.path, rail.nic.path)
     if way is None or not (gpu.path and gpu.path.bridges):
-        # A VM hides its switches, and needs a topology file to tell NCCL of them.
-        distance = _LEVELS["PXB"]
+        distance = _LEVELS[unseen]
     elif way.distance == pci.Distance.PHB and is_superchip(gpu):
         distance = _LEVELS["P2C"]
     else:
@@ -108,6 +112,7 @@ def _detour(trial: Trial, route: Route, gpu: PciGpu) -> Finding | None:
     facts, environ = trial.facts, _settings(trial.facts)
     # Each value of NCCL_HOSTID is a host of its own to the library.
     one_host = trial.group == "host" and "NCCL_HOSTID" not in environ
+    one_host &= nccl_number(environ, "RCCL_ENABLE_INTRANET", 0) != 1
     ways = ["shared memory"] * ("SHM" in route.transports) + ["the network"] * (one_host and "NET" in route.transports)
     if not ways or nccl_number(environ, "NCCL_P2P_DISABLE", 0) or not _level(environ, "NCCL_P2P_LEVEL", "PXB"):
         return None

@@ -247,7 +247,14 @@ class Gpu(Fixture):
 
     def null_stream(self) -> Stream:
         """Returns the synchronous calls' stream. While something waits on it, so does every fill and read."""
-        stream = self._streams.add(Stream(self.backend, self.limits, NULL_STREAM))
+        return self._borrow_stream(NULL_STREAM)
+
+    def lasting_stream(self) -> Stream:
+        """Returns a stream that stays for the worker's life, for a library that remembers it."""
+        return self._borrow_stream(warm(("stream", self.runtime.backend, self.ordinal), self.backend.stream_create))
+
+    def _borrow_stream(self, handle: int) -> Stream:
+        stream = self._streams.add(Stream(self.backend, self.limits, handle))
         self.defer(lambda: None)  # Its work is drained before it is forgotten.
         return stream
 
