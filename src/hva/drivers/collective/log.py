@@ -6,8 +6,10 @@ from typing import get_args
 
 from hva.model.collective import Route, Transport
 
-# INIT has the network and the channels, and NET the names of the devices. Neither has a line for each collective.
+# INIT has the network and the channels, and NET the names of merged devices and of a plugin's.
 LOG_SETTINGS = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+# RCCL's MSCCL writes lines under NET at each call, which would count as the call's time.
+QUIET_LOG_SETTINGS = {**LOG_SETTINGS, "NCCL_DEBUG_SUBSYS": "INIT"}
 
 _INFO, _WARN = "NCCL INFO ", "NCCL WARN "
 # RCCL of ROCm 7 refuses some settings with this.

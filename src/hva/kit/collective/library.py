@@ -4,7 +4,7 @@ import os
 
 from hva.drivers.call_hooks import CALL_HOOKS
 from hva.drivers.collective.find import DOUBLE, NAMES, VARIABLE, Loaded, api_of, open_library
-from hva.drivers.collective.log import LOG_SETTINGS
+from hva.drivers.collective.log import LOG_SETTINGS, QUIET_LOG_SETTINGS
 from hva.drivers.collective.table import release_of
 from hva.drivers.errors import LibraryError
 from hva.kit.needs import lacks_hardware, lacks_software
@@ -28,7 +28,8 @@ _FIRST_FOR = {
 }
 # The first release that can do a collective with copy engines alone.
 _COPIES_SINCE = (2, 28)
-_LOG_LIMIT = 16 * MiB
+# Of a longer log, so much of each end is read. Its start names the devices.
+_LOG_END = 8 * MiB
 
 
 def describe(trial: Trial) -> CollectiveLibrary:
@@ -71,8 +72,12 @@ def load(trial: Trial, *, own_node: bool = False) -> Loaded:
 
 def read_log() -> str:
     """Returns what the library has logged in this worker."""
-    log = CALL_HOOKS.library_log
-    return "" if log is None else os.pread(log, min(os.fstat(log).st_size, _LOG_LIMIT), 0).decode(errors="replace")
+    if (log := CALL_HOOKS.library_log) is None:
+        return ""
+    if (size := os.fstat(log).st_size) <= 2 * _LOG_END:
+        return os.pread(log, size, 0).decode(errors="replace")
+    head, tail = os.pread(log, _LOG_END, 0), os.pread(log, _LOG_END, size - _LOG_END)
+    return (head[: head.rfind(b"\n") + 1] + tail.partition(b"\n")[2]).decode(errors="replace")
 
 
 def library_settings(trial: Trial, *, own_node: bool) -> dict[str, str]:
@@ -86,7 +91,7 @@ def library_settings(trial: Trial, *, own_node: bool) -> dict[str, str]:
         ports = [f"{rail.nic.name}:{rail.port.number}" for rail in fabric_rails(trial.facts.topology, config)]
     jobs = {**trial.facts.topology.environ, **os.environ}
     values = {
-        **LOG_SETTINGS,
+        **(QUIET_LOG_SETTINGS if settings.measuring and api_of(trial.facts.runtime) == "hip" else LOG_SETTINGS),
         "NCCL_DEBUG_FILE": None if CALL_HOOKS.library_log is None else f"/proc/self/fd/{CALL_HOOKS.library_log}",
         "NCCL_IB_HCA": "=" + ",".join(ports) if ports else None,
         "NCCL_IB_GID_INDEX": placement.gid_index if settings.gids else None,

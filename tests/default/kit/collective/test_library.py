@@ -1,5 +1,6 @@
+from hva.drivers.call_hooks import CALL_HOOKS
 from hva.drivers.collective.find import library_for
-from hva.kit.collective.library import library_settings
+from hva.kit.collective.library import library_settings, read_log
 from hva.kit.trial import Trial
 from hva.model.facts import RankSlot
 from hva.model.settings import Settings
@@ -38,3 +39,19 @@ def test_a_graph_of_the_whole_host_is_not_given_to_a_host_of_one_gpu():
 def test_condas_own_package_is_looked_for(monkeypatch):
     monkeypatch.setenv("CONDA_PREFIX", "/envs/job")
     assert "/envs/job/lib/libnccl.so.2" in library_for("cuda").names
+
+
+def test_rccl_logs_nothing_for_each_timed_call():
+    assert settings_of(node(2, "amd"), kind="perf")["NCCL_DEBUG_SUBSYS"] == "INIT"
+    assert settings_of(node(2, "amd"))["NCCL_DEBUG_SUBSYS"] == "INIT,NET"
+    assert settings_of(node(2, "nvidia"), kind="perf")["NCCL_DEBUG_SUBSYS"] == "INIT,NET"
+
+
+def test_a_long_log_is_read_at_both_ends_in_whole_lines(monkeypatch, tmp_path):
+    monkeypatch.setattr("hva.kit.collective.library._LOG_END", 20)
+    with (tmp_path / "log").open("w+", buffering=1) as log:
+        monkeypatch.setattr(CALL_HOOKS, "library_log", log.fileno())
+        log.write("the devices\nin the middle\n")
+        assert read_log() == "the devices\nin the middle\n"
+        log.write("in the middle\nthe warning\n")
+        assert read_log() == "the devices\nthe warning\n"
