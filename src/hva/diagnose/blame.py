@@ -66,7 +66,7 @@ def _of_layer(failed: FailedCollective, layer: Layer) -> Finding:
 
 
 def _is_the_librarys(failure: Result) -> bool:
-    if failure.synth == "crash":
+    if failure.synth == "crash" and not failure.failed_by:  # Otherwise it crashed in the abort, after its failure.
         # These two come from the kernel when memory runs out, or from a scheduler.
         return failure.signal not in (SIGKILL, SIGTERM)
     return failure.failed_by == "call" and failure.call.startswith("nccl") and failure.error not in _ERRORS_OF_OTHERS

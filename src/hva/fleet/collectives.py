@@ -138,7 +138,7 @@ class ClusterCollectives:
         self._passed = passed if earlier is None else passed & earlier
         self.crossed |= bool(passed)
         routes = ((slot.host, result.route) for slot, result in results.items() if result.route and not failed)
-        self._on_a_fabric.update(host for host, route in routes if route.nics and not route.on_sockets)
+        self._on_a_fabric.update(host for host, route in routes if "NET" in route.transports and not route.on_sockets)
 
     def after(self, sweep: Conclusion) -> Conclusion:
         """Adds to the sweep's conclusion. A fabric that hva can't drive only warns if the library's data crossed it."""

@@ -18,7 +18,7 @@ Seconds = Annotated[float, Meta(gt=0, le=7 * 86400)]
 
 FORWARDED_BY_DEFAULT = (
     *("PATH", "LD_LIBRARY_PATH", "ROCM_PATH", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
-    *("HSA_*", "NCCL_*", "RCCL_*", "GLOO_SOCKET_IFNAME", "ACCEPT_*", "HVA_*"),
+    *("HSA_*", "NCCL_*", "RCCL_*", "FI_*", "OFI_NCCL_*", "GLOO_SOCKET_IFNAME", "ACCEPT_*", "HVA_*"),
 )
 
 

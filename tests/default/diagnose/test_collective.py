@@ -114,6 +114,7 @@ def test_a_suspect_is_a_hypothesis_until_a_second_run_names_it_too():
             "collective-library-broken",
         ),
         (Result("fail", synth="crash", signal=SIGKILL), "unknown"),
+        (Result("fail", synth="crash", signal=SIGSEGV, failed_by="comparison"), "unknown"),
         (Result("fail", failed_by="call", call="ncclAllReduce", error="ncclRemoteError"), "unknown"),
     ],
 )

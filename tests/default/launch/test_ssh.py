@@ -36,7 +36,7 @@ def test_paths_and_values_stay_text(tmp_path):
 
 
 def test_a_bare_name_is_found_on_the_hosts_own_path_and_only_listed_variables_follow(tmp_path):
-    listed = "PATH LD_LIBRARY_PATH ROCM_PATH HSA_A ACCEPT_B NCCL_C HVA_D"
+    listed = "PATH LD_LIBRARY_PATH ROCM_PATH HSA_A ACCEPT_B NCCL_C HVA_D FI_PROVIDER OFI_NCCL_E"
     listed += " HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES CUDA_VISIBLE_DEVICES"
     ours = dict.fromkeys([*listed.split(), "TOKEN", "PATHS", "hsa_a"], "/ours")
     arguments, environment = started_by(tmp_path, Launcher(remote_binary="hva"), ours)
