@@ -88,8 +88,8 @@ def _judge_by_failure(fault: FaultSpec, groups: Sequence[Sequence[Result]]) -> I
     fired = any(result.faults_fired or result.call.endswith(STALLED) for result in results)
     if fired and catches and all(result.outcome == "none" for result in missed):
         return InjectionResult(fault.label, "caught", catches[0].reason)
-    # A worker that was killed, or crashed, can't say whether the fault fired.
-    if not fired and not any(result.synth for result in results):
+    # A worker that was killed, or crashed, can't say whether the fault fired. Its last call does show a stall.
+    if not fired and (fault.caught_by == "timeout" or not any(result.synth for result in results)):
         why = "the check made no such call, or the driver has no such fault"
         if early := [result for result in results if result.outcome not in ("pass", "none")]:
             why = f"the check ended first: {first_cause(early).reason}"

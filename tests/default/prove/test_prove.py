@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from hva.model.result import Result
+from hva.model.spec import FaultSpec
+from hva.prove.declared import _judge_by_failure
 from support.cli import Hva
 
 SOURCE = """
@@ -89,3 +92,9 @@ def test_proving_nothing_is_no_pass(hva):
     run = prove(hva, "--filter", "for_other_hardware")
     assert run.code == 1
     assert "no check could be proven" in run.lines[-1]
+
+
+def test_a_hang_before_the_stalled_call_is_told_as_such():
+    hang = Result("fail", "timeout after 5 s in ncclCommInitRank", synth="timeout", call="ncclCommInitRank")
+    judged = _judge_by_failure(FaultSpec("stall(all_reduce)", "timeout"), [[hang]])
+    assert (judged.outcome, judged.detail) == ("never fired", f"the check ended first: {hang.reason}")
