@@ -87,4 +87,5 @@ def release_of(table: Table) -> tuple[int, int, int]:
 
 
 def _error_name(code: int) -> str:
-    return RESULTS[code] if 0 <= code < len(RESULTS) else f"ncclResult_t {code}"
+    names = (*RESULTS, "ncclTimeout")  # Only newer headers have the last.
+    return names[code] if 0 <= code < len(names) else f"ncclResult_t {code}"

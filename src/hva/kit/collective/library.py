@@ -23,8 +23,8 @@ _FIRST_FOR = {
     "sm_103": (2, 25),
     "sm_120": (2, 25),
     "sm_121": (2, 25),
-    "gfx942": (2, 18),
-    "gfx950": (2, 22),
+    "gfx942": (2, 17),
+    "gfx950": (2, 26),
 }
 # The first release that can do a collective with copy engines alone.
 _COPIES_SINCE = (2, 28)
