@@ -71,7 +71,10 @@ class HostFindings:
         if own and own == on_hosts:
             explained = replace(cause, evidence="observed") if cause.cause == RANK_AT_FAULT else cause
         else:
-            explained = replace(cause, part=str(combination(own or [part])), parts=tuple(own or [part]))
+            # A layer keeps its name, so that this is one finding with that of the host's own collectives.
+            layers = [each.device for each in cause.parts if each.kind == "fabric" and each != THE_FABRIC]
+            own = own or [Part("component", part.host, name) for name in layers] or [part]
+            explained = replace(cause, part=str(combination(own)), parts=tuple(own))
         return replace(explained, summary=f"{cause.summary}; {summary}", checks=(self._spec.id,))
 
     def _of_slow(self, host: str, proof: Sequence[Trial]) -> Finding:

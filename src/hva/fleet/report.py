@@ -205,7 +205,8 @@ def with_parts(layout: Layout, step: Step, runs: Runs) -> Runs:
             gpus = [gpu_at(facts, slot)] if "gpu" in step.spec.parts and facts.runtime.devices else []
             port = rail_at(facts, slot) if "nic" in step.spec.parts else None
             devices = [*gpus, *([Part("nic", facts.name, str(port))] if port else [])]
-            whole = not devices or step.spec.scope == "host" or (of_a_group and decision.runs)
+            lacks_library = "collective" in step.spec.uses and decision.unmet and decision.unmet.kind == "software"
+            whole = not devices or step.spec.scope == "host" or (of_a_group and decision.runs) or lacks_library
             part = Part("host", facts.name) if whole else one_of(devices)
             unexplained = finding(UNEXPLAINED, part, f"{step.spec.id}: {result.reason}", "observed")
             results[slot] = replace(result, findings=(*result.findings, unexplained))

@@ -51,9 +51,10 @@ def _differences(hosts: Mapping[CollectiveLibrary, Sequence[str]]) -> list[Findi
         finding(
             "collective-library-differs",
             Part("host", name),
-            f"it has {library if library.version else 'no collective library'}, "
+            f"it has {library if library.version else 'no collective library that loads'}, "
             f"and {len(by_version[usual])} host(s) have {usual}",
             "observed",
+            severity="warning",
         )
         for library, names in hosts.items()
         for name in names

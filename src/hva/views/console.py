@@ -212,8 +212,6 @@ def detail(entry: Entry, ranks: int) -> str:
     # The reason names the rank that they waited for.
     if len(culprits) > 1 and culprits[0].failed_by == "partner" and culprits[0].group is None:
         culprits = []
-    if culprits and entry.category.startswith("collective/"):  # Its reason says which ranks, if any, are at fault.
-        culprits = []
     reason = _whereabouts(culprits[0], ranks) + culprits[0].reason if culprits else entry.reason
     _, *others = dict.fromkeys(_whereabouts(result, ranks).removesuffix(": ") for result in culprits) or [""]
     also = any(others) and f"failed too on {first_few(list(filter(None, others)))}"

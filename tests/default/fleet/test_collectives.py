@@ -112,6 +112,7 @@ def port(host):
     [
         ("path-mtu", path_between(port("n4"), port("n5")), ("n4/mlx5_0", "path-mtu")),
         ("collective-fails-with-plugin", THE_FABRIC, ("n4", "collective-fails-with-plugin")),
+        ("collective-fails-with-shm", Part("fabric", device="memory"), ("n4/memory", "collective-fails-with-shm")),
         ("collective-rank-at-fault", Part("gpu", "n4", "1"), ("n4/GPU 1", "collective-rank-at-fault")),
         ("collective-rank-at-fault", Part("gpu", "n5", "1"), ("n4", "host-fails-collectives")),
     ],
@@ -180,6 +181,11 @@ def test_a_host_without_the_library_is_listed_as_not_tested_and_is_not_offered(s
     report, _ = run(sweep, 4, unmet=lacking(Unmet("software", "no library"), "n2"))
     assert (statuses(report), report.cluster.nodelist) == (["skip"] * 2, "n[0-1,3]")
     assert report.fleet.untested["2 check(s) that other hosts run: no library"] == "n2"
+
+
+def test_a_library_that_must_be_there_and_is_not_blames_the_host_and_no_gpu(sweep):
+    report, _ = run(sweep, 3, specs=(FIRST,), strict=True, unmet=lacking(Unmet("software", "no library"), "n2"))
+    assert errors(report) == {("n2", "check-failed")}
 
 
 def test_a_host_with_a_busy_gpu_is_not_covered_and_keeps_no_other_from_running(sweep):

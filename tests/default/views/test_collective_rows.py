@@ -12,7 +12,7 @@ from hva.model.spec import CheckSpec
 from hva.runner.jobs import run_check
 from hva.views.console import detail
 
-SPEC = CheckSpec(id="sum", category="c", uses=("gpu", "collective"), parts=("gpu",), group="host", scope="gpu")
+SPEC = CheckSpec(id="sum", category="collective/host", uses=("gpu", "collective"), parts=("gpu",), group="host")
 REMOTE = Result("fail", "a peer has gone", failed_by="call", error="ncclRemoteError")
 WRONG = Result("fail", "the data of rank 2 is wrong", failed_by="comparison", suspects=(2,))
 TOLD = Result("fail", WRONG.reason, failed_by="partner", suspects=(2,))
