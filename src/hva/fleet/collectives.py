@@ -133,12 +133,15 @@ class ClusterCollectives:
             elif failed or verdict.bad:
                 out = set(hosts) - passed - verdict.slow.keys()
                 self._left_out |= dict.fromkeys(out, f"it was left out to let {group.spec.id} pass")
-        elif failed and len(hosts) == 2 and not _has_a_cause(results):
+        elif failed and len(hosts) == 2 and not self._is_explained(hosts, results):
             self._findings.append(words.of_no_pair(hosts, results))
         self._passed = passed if earlier is None else passed & earlier
         self.crossed |= bool(passed)
         routes = ((slot.host, result.route) for slot, result in results.items() if result.route and not failed)
         self._on_a_fabric.update(host for host, route in routes if "NET" in route.transports and not route.on_sockets)
+
+    def _is_explained(self, hosts: Sequence[str], results: Results) -> bool:
+        return _has_a_cause(results) or not self._executor.diagnosis.fail_by_themselves.isdisjoint(hosts)
 
     def after(self, sweep: Conclusion) -> Conclusion:
         """Adds to the sweep's conclusion. A fabric that hva can't drive only warns if the library's data crossed it."""

@@ -44,13 +44,17 @@ class Diagnosis:
         self.observe, self.end_of = self._experiments.observe, self._experiments.end_of
         self._dead: list[_Dead] = []
         self._has_reproduced = False
+        # The hosts on which a collective has failed without any other host.
+        self.fail_by_themselves: set[str] = set()
 
     def runs_of(self, step: Step) -> Iterator[Runs]:
         """Runs a step, and adds the findings that explain each failure. What needs a dead part fails at once."""
         for runs in self._collective_runs(step) if "collective" in step.spec.uses else self._runs(step):
             yield runs
         if runs.failed:
-            unexpected = (slot for slot in _failed(runs.worst) if step.decisions[slot].check_class == "must_pass")
+            unexpected = [slot for slot in _failed(runs.worst) if step.decisions[slot].check_class == "must_pass"]
+            if "collective" in step.spec.uses and step.spec.group == "host":
+                self.fail_by_themselves.update(slot.host for slot in unexpected)
             self._collectives.learn(step.spec, (each for slot in unexpected for each in runs.worst[slot].findings))
 
     def _runs(self, step: Step) -> Iterator[Runs]:

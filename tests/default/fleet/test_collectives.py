@@ -148,6 +148,12 @@ def test_of_two_hosts_it_is_one_and_none_is_offered(sweep):
     assert (errors(report), report.cluster.nodelist) == ({("n0 and n1", "hosts-inseparable")}, "")
 
 
+def test_of_two_hosts_the_one_that_also_fails_by_itself_is_named_alone(sweep):
+    own = replace(FIRST, id="cluster_own", category="collective/host", group="host")
+    report, _ = run(sweep, 2, failing("n1"), specs=(own, FIRST))
+    assert (errors(report), report.fleet.exclude) == ({("n1", "check-failed")}, "n1")
+
+
 def test_where_no_two_hosts_pass_the_next_check_does_not_search_again(sweep):
     report, groups = run(sweep, 10, lambda *_: WRONG)
     assert ("the fabric", "hosts-inseparable") in errors(report)
