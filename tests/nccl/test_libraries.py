@@ -59,6 +59,11 @@ def test_an_old_library_is_not_covered(hva, fake, code, words):
     assert "HVA_NCCL_LIBRARY" in entry["not_covered"]
 
 
+def test_a_mig_instance_is_not_covered(hva):
+    entry = ended(hva(*HOST, env={"HVA_NCCL_LIBRARY": "double", "HVA_SIM_MACHINE": "partitioned"}), 1)
+    assert (entry["status"], "MIG" in entry["not_covered"]) == ("na", True)
+
+
 def test_a_crash_names_its_gpu_and_call_and_keeps_the_log_folded(hva, fake):
     run = hva(*HOST, "--set", "diagnose=false", env={"HVA_NCCL_LIBRARY": fake("CRASH_ON_RANK=2")})
     entry = ended(run, 1)

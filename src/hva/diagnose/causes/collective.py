@@ -8,8 +8,8 @@ CAUSES = (
         "collective-library-broken",
         "The library can't be loaded, crashes, or refuses valid work",
         symptoms="Every job ends at its start or its first collective, with a segfault or `unhandled cuda error`.",
-        remedy="install a build of NCCL or RCCL for this GPU and driver, or name the one that jobs use in "
-        "HVA_NCCL_LIBRARY; the result's output has the library's log",
+        remedy="read the library's log in the result's output, and correct any NCCL_ setting that it refuses; or "
+        "else install a build for this GPU and driver, or name the one that jobs use in HVA_NCCL_LIBRARY",
     ),
     Cause(
         "collective-library-differs",

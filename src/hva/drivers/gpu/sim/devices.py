@@ -54,7 +54,10 @@ def release_of(api: Api) -> tuple[int, int]:
 def model_of(api: Api) -> Model:
     major, minor = release_of(api)
     model = replace(MODELS[api], version=major * 10**7 + minor * 10**5 if api == "hip" else major * 1000 + minor * 10)
-    return replace(model, memory=model.memory // COUNT, compute_units=1) if variants.has("partitioned") else model
+    if not variants.has("partitioned"):
+        return model
+    name = f"{model.name} MIG 1g.1gb" if api == "cuda" else model.name
+    return replace(model, name=name, memory=model.memory // COUNT, compute_units=1)
 
 
 @dataclass(frozen=True)
