@@ -24,6 +24,7 @@ def test_a_host_that_spoils_data_is_named_and_the_rest_go_on(hva):
     assert (run.code, {part.partition("/")[0] for part, _ in errors_of(run)}) == (1, {"127.0.0.3"}), run
     assert (run.with_status("fail"), run.with_status("pass")) == ({"cluster_all_reduce"}, {"cluster_all_gather"})
     assert (run.report["cluster"]["exclude"], run.report["cluster"]["nodelist"]) == ("127.0.0.3", "127.0.0.[1-2,4]")
+    assert any(line.startswith("not covered: 127.0.0.3: collectives among all hosts") for line in run.lines), run
 
 
 def test_a_host_that_hangs_is_named(hva):

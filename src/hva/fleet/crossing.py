@@ -7,6 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from hva.diagnose.table import finding
+from hva.files.hosts import parse_hosts
 from hva.fleet.collectives import on_fit_hosts, spans_hosts
 from hva.fleet.place import once_a_device
 from hva.fleet.report import with_cluster
@@ -72,9 +73,13 @@ class _CrossingSchedule:
     def conclude(self) -> Conclusion:
         if self._sweeps:
             return self._fleet.conclude()
-        if (self._step and self._step.slots) or self._executor.tally.counts().host_pairs:
-            return self._fleet.collectives.after(Conclusion())
-        return self._fleet.collectives.after(Conclusion(self._why_nothing_crossed()))
+        crossed = (self._step and self._step.slots) or self._executor.tally.counts().host_pairs
+        whole = self._fleet.collectives.after(Conclusion(Remarks() if crossed else self._why_nothing_crossed()))
+        # Without a sweep, the report has no other place for the hosts that the collectives went on without.
+        gaps = [
+            Gap("hosts", tuple(parse_hosts(hosts, "the run")), why) for why, hosts in whole.remarks.untested.items()
+        ]
+        return whole + Conclusion(Remarks(gaps=gaps))
 
     def _why_nothing_crossed(self) -> Remarks:
         """Returns a gap where a filter, the policy or the lack of any fabric excuses it, and else an error."""
