@@ -15,7 +15,7 @@ from hva.agent.loop import WorkerLoop
 from hva.agent.processes import DEATH_WAIT_S, Capture, describe_exit
 from hva.agent.worker import AWAITING, partner_ended
 from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
-from hva.drivers.collective.log import excerpt, read_route
+from hva.drivers.collective.log import excerpt, read_ends, read_route
 from hva.drivers.linux import memory_file
 from hva.kit.outcomes import after_first_failure
 from hva.model.collective import Route
@@ -39,12 +39,8 @@ class _LibraryLog:
         start, self._taken = self._taken, os.fstat(self.descriptor).st_size
         if start >= self._taken:
             return ""
-        head = os.pread(self.descriptor, _LOG_END, start)
-        tail = os.pread(self.descriptor, _LOG_END, max(start + len(head), self._taken - _LOG_END))
-        if start + len(head) + len(tail) < self._taken:  # Half lines on both sides of the gap would read as one.
-            head, tail = head[: head.rfind(b"\n") + 1], tail.partition(b"\n")[2]
         failed = result.outcome == "fail" and result.failed_by != "partner"
-        kept = excerpt((head + tail).decode(errors="replace"), failed=failed)
+        kept = excerpt(read_ends(self.descriptor, start, self._taken, _LOG_END), failed=failed)
         return kept and kept.rstrip("\n") + "\n"
 
     def route(self) -> Route:

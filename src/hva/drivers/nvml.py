@@ -121,8 +121,7 @@ def nvlink_between(source: str, target: str) -> Link | None:
         library = _Library()
         # Through a switch, the GPU with fewer links sets the rate.
         count = min(_links_towards(library, source, [target]), _links_towards(library, target, [source]))
-        rate = count * _link_speed(library, source) if count else 0
-        return Link(f"NVLink x{count}", rate) if rate else None
+        return _as_one_link(library, source, count)
 
 
 def nvlinks_to_all(source: str, targets: Sequence[str]) -> Link | None:
@@ -133,9 +132,12 @@ def nvlinks_to_all(source: str, targets: Sequence[str]) -> Link | None:
         library = _Library()
         if not all(_links_towards(library, source, [target]) for target in targets):
             return None
-        count = _links_towards(library, source, targets)
-        rate = count * _link_speed(library, source) if count else 0
-        return Link(f"NVLink x{count}", rate) if rate else None
+        return _as_one_link(library, source, _links_towards(library, source, targets))
+
+
+def _as_one_link(library: "_Library", address: str, count: int) -> Link | None:
+    rate = count * _link_speed(library, address) if count else 0
+    return Link(f"NVLink x{count}", rate) if rate else None
 
 
 def _links_towards(library: "_Library", address: str, others: Sequence[str]) -> int:

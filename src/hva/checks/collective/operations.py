@@ -36,9 +36,9 @@ def cluster_operation(communicator: Communicator, operation: Operation) -> None:
 
 
 for _operation in TITLES:
-    for _reach, _body in (("host", host_operation), ("cluster", cluster_operation)):
+    for _span, _body in (("host", host_operation), ("cluster", cluster_operation)):
         collective_check(
-            _reach,  # type: ignore[arg-type]
+            _span,  # type: ignore[arg-type]
             _operation,
             needs=[] if _operation in _COPIES else [library_kernels],
             catches=one_rank_faults(_operation),

@@ -1,5 +1,6 @@
 """Reads the log of NCCL or RCCL: the route that a rank took, and the lines that a result keeps."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import get_args
@@ -112,6 +113,14 @@ class _Reader:
             port = listed[1] if listed and listed[0] == name else ports.pop() if len(ports) == 1 else ""
             # A NIC's Data Direct interface is listed under a name of its own.
             yield name.removesuffix("_dma") + (f":{port}" if port else "")
+
+
+def read_ends(descriptor: int, start: int, stop: int, each_end: int) -> str:
+    """Returns a part of a log file. Of a long part it returns only the whole lines at each end."""
+    if stop - start <= 2 * each_end:
+        return os.pread(descriptor, stop - start, start).decode(errors="replace")
+    head, tail = os.pread(descriptor, each_end, start), os.pread(descriptor, each_end, stop - each_end)
+    return (head[: head.rfind(b"\n") + 1] + tail.partition(b"\n")[2]).decode(errors="replace")
 
 
 def read_route(text: str) -> Route:

@@ -1,10 +1,10 @@
 """The functions and constants of nccl.h. RCCL has the same."""
 
 from collections.abc import Callable
-from ctypes import POINTER, Structure, c_char, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_char, c_int, c_size_t, c_void_p
 
 from hva.drivers.collective.effects import data_effects
-from hva.drivers.table import Entry, Infallible, Table
+from hva.drivers.table import Entry, Table
 
 RESULTS = (
     "ncclSuccess",
@@ -48,7 +48,6 @@ def _grouped(op: str) -> list[Entry]:
 
 ENTRIES = (
     Entry("collective_version", "ncclGetVersion", (POINTER(c_int),)),
-    Entry("collective_last_error", "ncclGetLastError", (_COMM,), Infallible(c_char_p)),
     Entry("unique_id", "ncclGetUniqueId", (POINTER(ncclUniqueId),)),
     Entry("comm_init", "ncclCommInitRank", (POINTER(_COMM), c_int, ncclUniqueId, c_int)),
     Entry("comm_count", "ncclCommCount", (_COMM, POINTER(c_int))),

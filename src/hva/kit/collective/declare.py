@@ -1,39 +1,38 @@
 """Declares a collective check in each of its scopes."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from hva.kit.check import Body, check
 from hva.kit.faults import Fault, driver_fault, drop, flip_bit, stall
 from hva.kit.needs import Need
+from hva.model.metric import Span
 from hva.model.spec import Use
 
-Reach = Literal["host", "nics", "cluster"]
-
-_LIMITS_S: dict[Reach, float] = {"host": 90, "nics": 180, "cluster": 180}
+_LIMITS_S: dict[Span, float] = {"host": 90, "nics": 180, "cluster": 180}
 # A library takes any link between GPUs and any NIC that it finds.
-_USES: dict[Reach, tuple[Use, ...]] = {"host": (), "nics": ("nic",), "cluster": ("optional nic",)}
+_USES: dict[Span, tuple[Use, ...]] = {"host": (), "nics": ("nic",), "cluster": ("optional nic",)}
 
 
 def collective_check(
-    reach: Reach,
+    span: Span,
     name: str,
     *,
     needs: Iterable[Need] = (),
     catches: Iterable[Fault] = (),
     given: Mapping[str, Any] | None = None,
 ) -> Callable[[Body], Body]:
-    """Registers a check as `REACH_NAME`. It is disruptive: a collective that hangs keeps its GPUs spinning."""
+    """Registers a check as `SPAN_NAME`. It is disruptive: a collective that hangs keeps its GPUs spinning."""
     return check(
-        f"{reach}_{name}",
-        category=f"collective/{reach}",
+        f"{span}_{name}",
+        category=f"collective/{span}",
         needs=needs,
         catches=catches,
-        timeout_s=_LIMITS_S[reach],
-        fresh_process=reach == "nics",
+        timeout_s=_LIMITS_S[span],
+        fresh_process=span == "nics",
         disruptive=True,
         scope="gpu",
-        uses=("collective", *_USES[reach]),
+        uses=("collective", *_USES[span]),
         given=given,
     )
 

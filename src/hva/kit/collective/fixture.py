@@ -173,7 +173,7 @@ class Communicator(Fixture):
 
     def judge_route(self) -> None:
         """Reports the transports that the library has used, and what is wrong with them."""
-        route = read_route(read_log())
+        route = self._keep_route()
         distinct = self.agree(msgpack.encode(route), lambda routes: msgpack.encode(list(dict.fromkeys(routes))))
         routes = [msgpack.decode(each, type=Route) for each in msgpack.decode(distinct, type=list[bytes])]
         self.trial.findings += judge_route(self.trial, route, routes)
@@ -262,8 +262,10 @@ class Communicator(Fixture):
             self.abort()
             raise
 
-    def _keep_route(self) -> None:
-        self.trial.route = read_route(read_log())
+    def _keep_route(self) -> Route:
+        """Reads the route for the result, once: when the check judges it, or else when the check ends."""
+        self.trial.route = self.trial.route or read_route(read_log())
+        return self.trial.route
 
 
 class HostCommunicator(Communicator):

@@ -4,7 +4,7 @@ import os
 
 from hva.drivers.call_hooks import CALL_HOOKS
 from hva.drivers.collective.find import DOUBLE, NAMES, VARIABLE, Loaded, api_of, open_library
-from hva.drivers.collective.log import LOG_SETTINGS, QUIET_LOG_SETTINGS
+from hva.drivers.collective.log import LOG_SETTINGS, QUIET_LOG_SETTINGS, read_ends
 from hva.drivers.collective.table import release_of
 from hva.drivers.errors import LibraryError
 from hva.kit.needs import lacks_hardware, lacks_software
@@ -72,12 +72,8 @@ def load(trial: Trial, *, own_node: bool = False) -> Loaded:
 
 def read_log() -> str:
     """Returns what the library has logged in this worker."""
-    if (log := CALL_HOOKS.library_log) is None:
-        return ""
-    if (size := os.fstat(log).st_size) <= 2 * _LOG_END:
-        return os.pread(log, size, 0).decode(errors="replace")
-    head, tail = os.pread(log, _LOG_END, 0), os.pread(log, _LOG_END, size - _LOG_END)
-    return (head[: head.rfind(b"\n") + 1] + tail.partition(b"\n")[2]).decode(errors="replace")
+    log = CALL_HOOKS.library_log
+    return "" if log is None else read_ends(log, 0, os.fstat(log).st_size, _LOG_END)
 
 
 def library_settings(trial: Trial, *, own_node: bool) -> dict[str, str]:

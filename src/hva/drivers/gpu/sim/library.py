@@ -7,7 +7,7 @@ import ctypes
 import importlib
 import os
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar, get_type_hints
@@ -80,6 +80,31 @@ class Export:
         result = types.pop("return")
         return list(types.values())[1:], None if result is type(None) else result
 
+    def as_c_function(
+        self, call: Callable[[Iterator[Any]], Any], report: Callable[[BaseException], int], unknown: int
+    ) -> Any:
+        """Returns a C function with this prototype, which lives as long as the result does.
+
+        `call` gets the arguments, and a result pointer is checked as it is taken. `report` gives an exception's error
+        code; `unknown` is the code if that fails too.
+        """
+        parameters, result = self.prototype()
+        outs = [kind if issubclass(kind, Out) else None for kind in parameters]
+
+        def callback(*args: Any) -> Any:
+            # ctypes would print an exception that got past here, and return whatever was in the register.
+            try:
+                value = call(out(arg) if out else arg for out, arg in zip(outs, args, strict=True))
+                return value if result else 0
+            except BaseException as error:
+                status = unknown
+                with suppress(BaseException):
+                    status = report(error)
+                return 0 if result is ctypes.c_uint64 else status
+
+        c_types = [ctypes.c_uint64 if out else kind for out, kind in zip(outs, parameters, strict=True)]
+        return ctypes.CFUNCTYPE(result or ctypes.c_int, *c_types)(callback)
+
 
 EXPORTS: dict[tuple[Api, str], Export] = {}
 
@@ -123,30 +148,16 @@ class Simulator:
 
     def callback(self, symbol: str, export: Export) -> Any:
         """Returns the function as a C function, which lives as long as the result does."""
-        parameters, result = export.prototype()
-        returns_pointer = result is ctypes.c_uint64
-        outs = [kind if issubclass(kind, Out) else None for kind in parameters]
+        return export.as_c_function(
+            lambda args: self._call(export, args), lambda error: self._report(symbol, error), Status.UNKNOWN
+        )
 
-        def callback(*args: Any) -> Any:
-            # ctypes would print an exception that got past here, and return whatever was in the register.
-            try:
-                value = self._call(export, outs, args)
-                return value if result else Status.SUCCESS
-            except BaseException as error:
-                status = Status.UNKNOWN
-                with suppress(BaseException):
-                    status = self._report(symbol, error)
-                return 0 if returns_pointer else status
-
-        c_types = [ctypes.c_uint64 if out else kind for out, kind in zip(outs, parameters, strict=True)]
-        return ctypes.CFUNCTYPE(result or ctypes.c_int, *c_types)(callback)
-
-    def _call(self, export: Export, outs: Sequence[type[Out] | None], args: Sequence[Any]) -> Any:
+    def _call(self, export: Export, args: Iterator[Any]) -> Any:
         driver = self.driver
         if not export.before_init:
             driver.admit()
         with driver.lock:
-            return export.function(driver, *(out(arg) if out else arg for out, arg in zip(outs, args, strict=True)))
+            return export.function(driver, *args)
 
     def _report(self, symbol: str, error: BaseException) -> Status:
         """Returns the error's code, and prints its reason to stderr, from where it reaches the check's result."""

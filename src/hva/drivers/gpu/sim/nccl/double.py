@@ -4,34 +4,28 @@ It tests hva's oracles and its blame, never a library or hardware. See docs/dev/
 """
 
 import ctypes
-import itertools
 import os
 import secrets
 import socket
-import threading
-import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from typing import Any, Literal
+from functools import cache, partial
+from typing import Literal
 
 import msgspec
 import numpy as np
 
 from hva.drivers.gpu.sim import simulator
-from hva.drivers.gpu.sim.driver import Driver
-from hva.drivers.gpu.sim.library import Address, Export, Function, Int, Out, Out32, Out64, Size
+from hva.drivers.gpu.sim.library import Address, Int, Out32, Out64, Size
 from hva.drivers.gpu.sim.nccl.double_communicator import SUMMABLE, WIDTHS, Call, Communicator, Span
-from hva.drivers.gpu.sim.nccl.double_faults import VARIABLE, Words
-from hva.drivers.gpu.sim.nccl.double_log import Code, DoubleError, Log, expect
+from hva.drivers.gpu.sim.nccl.double_library import Double, Request, export
+from hva.drivers.gpu.sim.nccl.double_log import Code, expect
 from hva.drivers.gpu.sim.nccl.double_mesh import Mesh, Message
 from hva.drivers.gpu.sim.nccl.double_routes import Member, Routes, describe
-from hva.drivers.gpu.sim.resources import Resource, Stream, Work
-from hva.drivers.gpu.sim.status import Api, RefusalError, Status, crash
+from hva.drivers.gpu.sim.resources import Resource, Work
+from hva.drivers.gpu.sim.status import Api
 
 ncclSum = 0
-_VERSIONS: dict[Api, tuple[int, ...]] = {"cuda": (2, 28, 9), "hip": (2, 27, 7)}
 _ID_PREFIX = b"hva-double-"
 _MEMBER_BYTES = 1024
 _FLOOD = 5000
@@ -52,103 +46,11 @@ _ERROR_TEXTS = {
 }
 _UNKNOWN_TEXT = ctypes.create_string_buffer(b"unknown result code")
 
-_EXPORTS: dict[str, Export] = {}
 _host = socket.gethostname()
 
 
 class UniqueId(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_char * 128),)
-
-
-@dataclass(frozen=True)
-class Request:
-    """An operation that has been checked, and not yet queued."""
-
-    communicator: Communicator
-    stream: Stream
-    operation: Callable[[Communicator, Call], None] | Literal["send", "receive"]
-    call: Call
-    regions: tuple[Resource, ...]
-
-
-class Group(threading.local):
-    def __init__(self) -> None:
-        self.depth = 0
-        self.requests: list[Request] = []
-        # The first error inside the group, which its end returns too.
-        self.error: DoubleError | None = None
-
-
-class Double:
-    """One loaded library."""
-
-    def __init__(self, driver: Driver, host: str, environment: Mapping[str, str]) -> None:
-        """Raises LibraryError for a word that the variable doesn't take."""
-        self.driver, self.host, self._environment = driver, host, environment
-        self.words = Words.parse(environment.get(VARIABLE, ""), _EXPORTS)
-        self.version = self.words.version() or _VERSIONS[driver.api]
-        self.communicators: dict[int, Communicator] = {}
-        self.handles = itertools.count(0x51A1_0000_0000, 16)
-        self.group = Group()
-        self.last_error = ctypes.create_string_buffer(1024)
-        self._callbacks: dict[str, Any] = {}
-
-    @cached_property
-    def settings(self) -> Mapping[str, str]:
-        """Reads the settings at their first use, and never again, as the real library does."""
-        return dict(self._environment)
-
-    @cached_property
-    def log(self) -> Log:
-        log, version = Log(self.host, self.settings), ".".join(map(str, self.version))
-        log.version(f"NCCL version {version}+cuda13.0" if self.driver.api == "cuda" else f"RCCL version : {version}")
-        return log
-
-    def address_of(self, symbol: str) -> int | None:
-        cuda = self.driver.api == "cuda"
-        lacks = {"ncclAlltoAll": not cuda or self.version < (2, 28), "ncclAllToAll": cuda}
-        if symbol not in _EXPORTS or lacks.get(symbol):
-            return None
-        if symbol not in self._callbacks:
-            self._callbacks.setdefault(symbol, self._callback(symbol))
-        return ctypes.cast(self._callbacks[symbol], ctypes.c_void_p).value
-
-    def communicator(self, handle: int) -> Communicator:
-        expect(handle in self.communicators, f"{handle:#x} is no live communicator")
-        return self.communicators[handle]
-
-    def _callback(self, symbol: str) -> Any:
-        export = _EXPORTS[symbol]
-        parameters, result = export.prototype()
-        outs = [kind if issubclass(kind, Out) else None for kind in parameters]
-
-        def callback(*args: Any) -> Any:
-            if f"crash={symbol}" in self.words:
-                crash()
-            # ctypes would print an exception that got past here, and return whatever was in the register.
-            try:
-                value = export.function(self, *(out(arg) if out else arg for out, arg in zip(outs, args, strict=True)))
-            except BaseException as error:
-                return self._report(symbol, error)
-            return value if result else Code.SUCCESS
-
-        c_types = [ctypes.c_uint64 if out else kind for out, kind in zip(outs, parameters, strict=True)]
-        return ctypes.CFUNCTYPE(result or ctypes.c_int, *c_types)(callback)
-
-    def _report(self, symbol: str, error: BaseException) -> Code:
-        if isinstance(error, RefusalError):
-            invalid = error.status[self.driver.api] == Status.INVALID_VALUE
-            error = DoubleError(Code.INVALID_ARGUMENT if invalid else Code.UNHANDLED_CUDA_ERROR, str(error))
-        elif isinstance(error, OSError):
-            error = DoubleError(
-                Code.REMOTE_ERROR if isinstance(error, ConnectionError) else Code.SYSTEM_ERROR, f"{error}"
-            )
-        elif not isinstance(error, DoubleError):
-            error = DoubleError(Code.INTERNAL_ERROR, "".join(traceback.format_exception(error)))
-        if self.group.depth:
-            self.group.error = self.group.error or error
-        self.log.warn(f"{symbol} : {error}")
-        return error.code
 
 
 def prepare(host: str) -> None:
@@ -167,39 +69,31 @@ def _loaded(api: Api) -> Double:
     return Double(simulator(api).driver, _host, os.environ)
 
 
-def _export(*symbols: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        _EXPORTS.update(dict.fromkeys(symbols, Export(function, before_init=True)))
-        return function
-
-    return register
-
-
-@_export("ncclGetVersion")
+@export("ncclGetVersion")
 def get_version(double: Double, out: Out32) -> None:
     major, minor, patch = double.version
     out.set(major * (10000 if double.version >= (2, 9) else 1000) + minor * 100 + patch)
 
 
-@_export("ncclGetErrorString")
+@export("ncclGetErrorString")
 def get_error_string(_double: Double, code: Int) -> Address:
     return ctypes.addressof(_ERROR_TEXTS.get(code, _UNKNOWN_TEXT))
 
 
-@_export("ncclGetLastError")
+@export("ncclGetLastError")
 def get_last_error(double: Double, _handle: Address) -> Address:
     double.last_error.value = double.log.last_warning.encode(errors="replace")[: len(double.last_error) - 1]
     return ctypes.addressof(double.last_error)
 
 
-@_export("ncclGetUniqueId")
+@export("ncclGetUniqueId")
 def get_unique_id(_double: Double, address: Address) -> None:
     expect(address, "the id is NULL")
     name = (_ID_PREFIX + secrets.token_hex(16).encode()).ljust(ctypes.sizeof(UniqueId), b"\0")
     ctypes.memmove(address, name, len(name))
 
 
-@_export("ncclCommInitRank")
+@export("ncclCommInitRank")
 def init_rank(double: Double, out: Out64, ranks: Int, unique: UniqueId, rank: Int) -> None:
     driver, log = double.driver, double.log
     expect(0 <= rank < ranks, f"there is no rank {rank} of {ranks}")
@@ -246,29 +140,29 @@ def _introduce(mesh: Mesh, me: Member, rank: int, ranks: int) -> list[Member]:
     return [msgspec.json.decode(row.tobytes(), type=Member) for row in rows]
 
 
-@_export("ncclCommCount")
+@export("ncclCommCount")
 def count_ranks(double: Double, handle: Address, out: Out32) -> None:
     out.set(double.communicator(handle).ranks)
 
 
-@_export("ncclCommUserRank")
+@export("ncclCommUserRank")
 def user_rank(double: Double, handle: Address, out: Out32) -> None:
     out.set(double.communicator(handle).rank)
 
 
-@_export("ncclCommGetAsyncError")
+@export("ncclCommGetAsyncError")
 def get_async_error(double: Double, handle: Address, out: Out32) -> None:
     out.set(double.communicator(handle).error)
 
 
-@_export("ncclCommAbort")
+@export("ncclCommAbort")
 def abort(double: Double, handle: Address) -> None:
     if handle:
         double.communicator(handle).abort()
         del double.communicators[handle]
 
 
-@_export("ncclCommDestroy")
+@export("ncclCommDestroy")
 def destroy(double: Double, handle: Address) -> None:
     """Waits for the communicator's work, unless that has already failed."""
     if handle:
@@ -280,12 +174,12 @@ def destroy(double: Double, handle: Address) -> None:
         abort(double, handle)
 
 
-@_export("ncclGroupStart")
+@export("ncclGroupStart")
 def group_start(double: Double) -> None:
     double.group.depth += 1
 
 
-@_export("ncclGroupEnd")
+@export("ncclGroupEnd")
 def group_end(double: Double) -> None:
     group = double.group
     expect(group.depth, "not in a group call", Code.INVALID_USAGE)
@@ -297,7 +191,7 @@ def group_end(double: Double) -> None:
         _launch(double, requests)
 
 
-@_export("ncclAllReduce")
+@export("ncclAllReduce")
 def all_reduce(
     double: Double,
     source: Address,
@@ -313,7 +207,7 @@ def all_reduce(
     _submit(double, comm, stream, Communicator.all_reduce, call, in_place=source == target)
 
 
-@_export("ncclReduceScatter")
+@export("ncclReduceScatter")
 def reduce_scatter(
     double: Double,
     source: Address,
@@ -329,7 +223,7 @@ def reduce_scatter(
     _submit(double, comm, stream, Communicator.reduce_scatter, call, in_place=target == source + size * me.rank)
 
 
-@_export("ncclAllGather")
+@export("ncclAllGather")
 def all_gather(
     double: Double, source: Address, target: Address, count: Size, datatype: Int, comm: Address, stream: Address
 ) -> None:
@@ -338,7 +232,7 @@ def all_gather(
     _submit(double, comm, stream, Communicator.all_gather, call, in_place=source == target + size * me.rank)
 
 
-@_export("ncclBroadcast")
+@export("ncclBroadcast")
 def broadcast(
     double: Double,
     source: Address,
@@ -355,7 +249,7 @@ def broadcast(
     _submit(double, comm, stream, Communicator.broadcast, call, in_place=source == target)
 
 
-@_export("ncclAlltoAll", "ncclAllToAll")
+@export("ncclAlltoAll", "ncclAllToAll")
 def all_to_all(
     double: Double, source: Address, target: Address, count: Size, datatype: Int, comm: Address, stream: Address
 ) -> None:
@@ -364,7 +258,7 @@ def all_to_all(
     _submit(double, comm, stream, Communicator.all_to_all, call)
 
 
-@_export("ncclSend")
+@export("ncclSend")
 def send(
     double: Double, source: Address, count: Size, datatype: Int, peer: Int, comm: Address, stream: Address
 ) -> None:
@@ -372,7 +266,7 @@ def send(
     _submit(double, comm, stream, "send", call)
 
 
-@_export("ncclRecv")
+@export("ncclRecv")
 def recv(
     double: Double, target: Address, count: Size, datatype: Int, peer: Int, comm: Address, stream: Address
 ) -> None:
