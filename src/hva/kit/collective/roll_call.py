@@ -16,6 +16,7 @@ _AFTER_DAMAGE_S, _AFTER_NOTHING_S = 15.0, 1.5
 # A hang ends this much before the check's limit, to leave time for the verdict and the abort.
 _MARGIN_SHARE, _LONGEST_MARGIN_S = 0.4, 6.0
 _LONGEST_NAP_S = 0.05
+_OUT_OF_TIME = Verdict("it had only just begun, since the earlier steps took all the time", hung=True)
 
 
 class RollCall:
@@ -73,7 +74,8 @@ class RollCall:
                 count = self.ranks.count
                 return self._announce(judge_damage(self.ranks, damages, receivers or count, count - done))
             if now > deadline:
-                return self._announce(judge_hang(self.ranks, statuses))
+                had_time_to_speak = now - started > 2 * _QUIET_S
+                return self._announce(judge_hang(self.ranks, statuses) if had_time_to_speak else _OUT_OF_TIME)
 
     def _messages(self, within_s: float) -> list[tuple[int, bytes]]:
         """Returns what has arrived, or arrives in that time. A rank other than 0 gets at most its verdict."""
