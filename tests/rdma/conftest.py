@@ -21,10 +21,14 @@ def forked(tmp_path):
 
 
 class Wire:
-    """Loses RoCE packets as they arrive, which leaves both ports ACTIVE."""
+    """Loses or damages RoCE packets as they arrive, which leaves both ports ACTIVE."""
 
     def lose(self, which=""):
         shell(f"nft 'add rule inet wire arrivals udp dport 4791 {which} counter drop'")
+
+    def damage(self, which):
+        """Overwrites four bytes of the payload."""
+        shell(f"nft 'add rule inet wire arrivals udp dport 4791 meta length > 200 {which} @th,512,32 set 0xdeadbeef'")
 
     def mend(self):
         shell("nft flush chain inet wire arrivals")

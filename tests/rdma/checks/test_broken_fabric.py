@@ -51,26 +51,27 @@ def test_the_loss_of_one_packet_in_four_hundred_passes_with_a_warning(forked, wi
 
 
 def test_packets_that_arrive_out_of_order_are_no_loss(forked):
+    """Soft-RoCE gives a whole write one set of retries, which reordering can use up. So it gets NCCL's endless 7."""
+
     def sent_again():
         return int(Path("/sys/class/infiniband/rxe1/ports/1/hw_counters/completer_retry_err").read_text())
 
     before = sent_again()
-    shell("tc qdisc add dev eth1 root netem delay 2ms reorder 5% limit 100000")
+    # About every 20th packet overtakes. A mere rate could miss all of the check's 82 packets.
+    shell("tc qdisc add dev eth1 root netem delay 2ms reorder 50% gap 19 limit 100000")
     try:
-        run = forked(*PAIR, "--filter", "vat_rdma_write")
+        run = forked(*PAIR, "--filter", "vat_rdma_write", "--set", "qp_retries=7")
     finally:
         shell("tc qdisc del dev eth1 root")
     assert sent_again() > before
     assert (run.code, named(run)) == (0, []), run
 
 
-def test_packets_that_are_damaged_on_the_wire_are_repaired_and_fail_the_gate(forked):
-    shell("tc qdisc add dev eth1 root netem corrupt 3%")
-    try:
-        run = forked(*PAIR, "--filter", "vat_rdma_write")
-    finally:
-        shell("tc qdisc del dev eth1 root")
-    assert (run.code, named(run)) == (1, [(PATH, "packet-loss")]), run
+def test_packets_that_are_damaged_on_the_wire_are_repaired_and_fail_the_gate(forked, wire):
+    wire.damage("numgen inc mod 50 == 7")
+    run = forked(*PAIR, "--filter", "vat_rdma_write")
+    assert (run.code, run.with_status("pass")) == (1, {"vat_rdma_write"}), run
+    assert named(run) == [(PATH, "packet-loss")], run
 
 
 def test_a_rank_killed_in_mid_transfer_fails_that_check_alone(hva, wire):
