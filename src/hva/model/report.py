@@ -10,6 +10,7 @@ from hva.model.environment import Environment, pack_nodes
 from hva.model.facts import Placement
 from hva.model.fleet import Cluster, Fleet, SweepFigures
 from hva.model.gpudirect import RouteState
+from hva.model.inventory import Inventory
 from hva.model.result import Finding, Result, Synth
 from hva.model.settings import Backend, CheckClass, Kind
 from hva.model.telemetry import Telemetry
@@ -157,6 +158,7 @@ class Report(Struct, frozen=True, kw_only=True):
     # What a burn measured.
     telemetry: Telemetry = {}
 
+    inventory: Inventory = {}
     nodes: tuple[Node, ...] = ()
     tests: tuple[Entry, ...] = ()
 
