@@ -16,6 +16,8 @@ from hva.model.settings import Backend, CheckClass, Kind
 from hva.model.telemetry import Telemetry
 
 SCHEMA_VERSION = "1.3"
+# The row in `tests[]` of a run that fails although no check fails the gate. It is no check.
+VERDICT_ID, VERDICT_CATEGORY = "hva_verdict", "run"
 
 Status = Literal["pass", "fail", "skip", "na"]
 # Other suites write a number that isn't finite as null.
@@ -84,6 +86,12 @@ class Entry(Struct, frozen=True, kw_only=True):
     # Under `--repeat`: how often it ran, and in what share of those runs it failed. `results` are the worst seen.
     runs: int | None = None
     failure_rate: float | None = None
+    # It failed only through waived findings, so its `status` is `fail` and it doesn't fail the gate.
+    waived: bool = False
+
+    @property
+    def is_check(self) -> bool:
+        return (self.id, self.category) != (VERDICT_ID, VERDICT_CATEGORY)
 
 
 class PolicyInForce(Struct, frozen=True):
@@ -161,6 +169,11 @@ class Report(Struct, frozen=True, kw_only=True):
     inventory: Inventory = {}
     nodes: tuple[Node, ...] = ()
     tests: tuple[Entry, ...] = ()
+
+    @property
+    def checks(self) -> tuple[Entry, ...]:
+        """Returns `tests` without the verdict's own row."""
+        return tuple(entry for entry in self.tests if entry.is_check)
 
     @property
     def failure(self) -> str | None:

@@ -1,5 +1,6 @@
 """The result of one run of one check on one slot, and its findings."""
 
+from datetime import date
 from signal import SIGKILL, SIGTERM
 from typing import Literal
 
@@ -31,6 +32,20 @@ Origin = Literal["machine", "environment", "hva"]
 STARTING = "hva's own start"
 
 
+class WaiverMark(Struct, frozen=True, kw_only=True):
+    """What a site's waiver says of a finding."""
+
+    reason: str
+    # The last day on which it holds.
+    until: date
+    expired: bool = False
+    # The finding's own. While the waiver holds, an error is reported as a warning.
+    severity: Severity = "error"
+
+    def __str__(self) -> str:
+        return f"{'its waiver ran out after' if self.expired else 'waived until'} {self.until}: {self.reason}"
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     """A statement about a part of the machine. One of severity `error` fails the gate."""
 
@@ -47,6 +62,12 @@ class Finding(Struct, frozen=True, kw_only=True):
     repeat: str | None = None
     # What a repair ticket calls each device in `part`, such as `node7/mlx5_3: GUID a088:c203:0000:0003`.
     serials: tuple[str, ...] = ()
+    waiver: WaiverMark | None = None
+
+    @property
+    def waived(self) -> bool:
+        """Tells whether it would fail the gate but for a waiver. The part is as bad as with an error."""
+        return self.waiver is not None and not self.waiver.expired and self.waiver.severity == "error"
 
 
 class Result(Struct, frozen=True, omit_defaults=True):
