@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from signal import SIGKILL, SIGTERM
 
+from msgspec.structs import replace
+
 from hva.diagnose.case import End
 from hva.diagnose.collective import FailedCollective
 from hva.diagnose.layers import Layer, LayerSearch
@@ -24,6 +26,12 @@ def blame(failed: FailedCollective, search: LayerSearch, also_failed: Sequence[s
 
     `also_failed` has the other checks that failed on the group's parts, for no known cause.
     """
+    cleared = () if search.intermittent else search.cleared
+    ruled_out = tuple(f"{layer.name} alone: it also fails with {layer.setting}" for layer in cleared)
+    return replace(_blame(failed, search, also_failed), ruled_out=ruled_out)
+
+
+def _blame(failed: FailedCollective, search: LayerSearch, also_failed: Sequence[str]) -> Finding:
     if search.culprit:
         return _of_layer(failed, search.culprit)
     tried = "; it passes at times" if search.intermittent else ""

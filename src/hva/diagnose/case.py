@@ -28,7 +28,7 @@ EXPERIMENTS = {
     "loopback": Experiment("writes from the NIC to itself, in host memory", "a NIC that moves no data"),
     "transfer": Experiment(
         "writes 256 B, and then twice as much up to 16 KiB, to the other rank; the target says what arrived",
-        "loss of small or large packets in either direction",
+        "a path that drops all packets of some size, in either direction",
         paired=True,
     ),
     "MTU": Experiment("compares the MTUs that the two ports have now", "MTUs that differ", paired=True),
@@ -47,14 +47,14 @@ EXPERIMENTS = {
     "ofi siblings": Experiment("sends 256 B through each of up to three other NICs of the host"),
     "ofi transfer": Experiment(
         "sends 256 B, and then twice as much up to 16 KiB, to the other rank; the target says what arrived",
-        "loss of small or large packets in either direction",
+        "a path that drops all packets of some size, in either direction",
         paired=True,
     ),
     "ofi GPU memory": Experiment(
         "sends a message into the GPU's memory and out of it, by each route that the plugin could take",
         "a NIC that can't reach GPU memory",
     ),
-    "copy": Experiment("copies 4 KiB, then 1 MiB, to the GPU and back", "a GPU that hangs or damages copies"),
+    "copy": Experiment("copies 4 KiB, then 1 MiB, to the GPU and back", "copies to and from the GPU that hang or come back wrong"),
     "kernel": Experiment("has a kernel copy a pattern", "kernels that don't load or run"),
     "peer copy": Experiment("copies between every two GPUs that are peers", "a bad link between two GPUs"),
 }

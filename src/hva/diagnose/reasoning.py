@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from hva.diagnose.case import EXPERIMENTS, Case, End, Question
 from hva.diagnose.ofi_rules import rules_for
 from hva.diagnose.rules import ANY, BACK, Rule
@@ -68,7 +70,8 @@ def _apply(rule: Rule, case: Case, index: int) -> Question | Conclusion | None:
         found = (each for each in case.observations[question].findings if each.cause == rule.cause)
         if not (state := next((each for each in found if _concerns(each, rule, end)), None)):
             return None
-    return Conclusion(_finding(rule, case, index, observed, state), rule, index)
+    found = _finding(rule, case, index, observed, state)
+    return Conclusion(replace(found, log=state.log if state else (), ruled_out=_ruled_out(case)), rule, index)
 
 
 def _concerns(state: Finding, rule: Rule, end: End) -> bool:
@@ -118,14 +121,28 @@ def _suspect(case: Case) -> Part:
     return end.nic_part if "nic" in case.uses else end.gpu_part
 
 
-def _unknown(case: Case) -> Finding:
+def _by_experiment(case: Case) -> dict[str, list[Observation]]:
+    """Returns the observations of each experiment that can rule something out."""
     by_experiment: dict[str, list[Observation]] = {}
     for question, observation in case.observations.items():
-        by_experiment.setdefault(question.experiment, []).append(observation)
-    ruled_out, odd = [], []
-    for name, observations in by_experiment.items():
-        if text := EXPERIMENTS[name].rules_out:
-            ruled_out += [text] if all(each.seen == "works" for each in observations) else []
-            odd += [f"{name}: {each.detail}" for each in observations if each.seen not in ("works", "untried")][:1]
+        if EXPERIMENTS[question.experiment].rules_out:
+            by_experiment.setdefault(question.experiment, []).append(observation)
+    return by_experiment
+
+
+def _ruled_out(case: Case) -> tuple[str, ...]:
+    """Lists the causes whose experiment has worked at every end."""
+    return tuple(
+        EXPERIMENTS[name].rules_out
+        for name, seen in _by_experiment(case).items()
+        if len(seen) == len(case.ends) and all(each.seen == "works" for each in seen)
+    )
+
+
+def _unknown(case: Case) -> Finding:
+    ruled_out, odd = _ruled_out(case), []
+    for name, observations in _by_experiment(case).items():
+        odd += [f"{name}: {each.detail}" for each in observations if each.seen not in ("works", "untried")][:1]
     summary = f"the cause is unknown; ruled out: {'; '.join(ruled_out) or 'nothing'}"
-    return finding(UNKNOWN, _suspect(case), summary + "".join(f"; also seen in {each}" for each in odd), "observed")
+    summary += "".join(f"; also seen in {each}" for each in odd)
+    return replace(finding(UNKNOWN, _suspect(case), summary, "observed"), ruled_out=ruled_out)

@@ -113,7 +113,9 @@ class _Wording:
         summary = f"{bad.port.nic} {self._directions(pairs)}{' at times' * bad.intermittent}"
         if bad.references:
             summary += f", with {first_few(bad.references)}, which passed with other ports afterwards"
-        return self._attribution("port-fails-with-all", bad.port.part, summary, [bad.port], pairs)
+        found = self._attribution("port-fails-with-all", bad.port.part, summary, [bad.port], pairs)
+        ruled_out = ("the ports at the other end, which work with others",) if bad.references else ()
+        return found._replace(finding=replace(found.finding, ruled_out=ruled_out))
 
     def of_host(self, bad_ports: Sequence[BadPort]) -> Attribution:
         ports, pairs = [bad.port for bad in bad_ports], [pair for bad in bad_ports for pair in self._pairs_of(bad)]
@@ -200,7 +202,8 @@ def with_cause(attribution: Attribution, diagnosed: Finding) -> list[Finding]:
     elif len(hosts) > 1 or (len(ports) > 1 and own.parts[1:]):
         return [diagnosed] if set(ports) == set(pair) else [own, diagnosed]
     summary = f"{own.summary}; {diagnosed.summary}"
-    return [replace(own, cause=diagnosed.cause, evidence=diagnosed.evidence, summary=summary, remedy=diagnosed.remedy)]
+    ruled_out = (*own.ruled_out, *diagnosed.ruled_out)
+    return [replace(diagnosed, part=own.part, parts=own.parts, severity=own.severity, summary=summary, ruled_out=ruled_out)]
 
 
 def retransmission_findings(matrix: PairMatrix, warnings: Mapping[Pair, Finding]) -> list[Finding]:

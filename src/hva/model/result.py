@@ -62,6 +62,10 @@ class Finding(Struct, frozen=True, kw_only=True):
     repeat: str | None = None
     # What a repair ticket calls each device in `part`, such as `node7/mlx5_3: GUID a088:c203:0000:0003`.
     serials: tuple[str, ...] = ()
+    # The kernel's last lines about the part, if they gave the finding.
+    log: tuple[str, ...] = ()
+    # The other causes that experiments have excluded.
+    ruled_out: tuple[str, ...] = ()
     waiver: WaiverMark | None = None
 
     @property

@@ -11,23 +11,43 @@ _MARKUP = re.compile(
       [\\`*\[\]<>&|~$!\#@]
     | (?<![^\W_])_ | _(?![^\W_])    # inside a word, an underscore is no emphasis
     | :(?=\S) | (?<=www)\.          # bare links, and :emoji:
-    | ^[-+=] | ^\d+[.)](?=\s|$)     # a list, or the underline of a heading
+    | ^[-+=]+$ | ^\d+[.)]$          # a list, a rule, or the underline of a heading
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-# GitHub and GitLab look for these in the rendered text, where no backslash is left. A word joiner hides them.
-_REFERENCE = re.compile(r"(?<=[@#])(?=\w)")
+_WORD = re.compile(r"\S+?(?=[,;:]?(?:\s|$))")
 
 
 def escape(text: str) -> str:
-    """Returns the text on one line, to be put anywhere but in a code span."""
-    escaped = _MARKUP.sub(lambda match: f"{match[0][:-1]}\\{match[0][-1]}", one_line(text).strip())
-    return _REFERENCE.sub("&#8288;", escaped)
+    """Returns the text on one line, with each word that could be markup in a code span.
+
+    Unlike backslashes, those read well where Markdown isn't rendered, and keep GitHub from linking a mention.
+    """
+    line = one_line(text).strip()
+    return _WORD.sub(lambda word: code(word[0]) if _MARKUP.search(line, *word.span()) else word[0], line)
+
+
+def code(text: str) -> str:
+    """Returns the text on one line, as a code span."""
+    line = one_line(text).strip()
+    ticks, gap = _more_ticks_than(line), " " * ("`" in line)
+    return line and f"{ticks}{gap}{line}{gap}{ticks}"
+
+
+def code_block(lines: Iterable[str]) -> list[str]:
+    shown = list(map(one_line, lines))
+    fence = _more_ticks_than("``\n" + "\n".join(shown))
+    return [f"{fence}text", *shown, fence]
+
+
+def _more_ticks_than(text: str) -> str:
+    return "`" + max(re.findall("`+", text), key=len, default="")
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """Returns the lines of a table. Every cell is escaped."""
-    lines = [f"| {' | '.join(map(escape, row))} |" for row in (header, *rows)]
+    cells = ((escape(cell).replace("|", "\\|") for cell in row) for row in (header, *rows))
+    lines = [f"| {' | '.join(row)} |" for row in cells]
     return [lines[0], "|---" * len(header) + "|", *lines[1:]]
 
 

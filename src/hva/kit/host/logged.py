@@ -16,6 +16,7 @@ from hva.model.result import Finding
 from hva.model.topology import PciGpu, RdmaNic
 
 _QUOTED = 200
+_LAST_LINES = 8
 
 
 class LoggedPart(NamedTuple):
@@ -114,7 +115,15 @@ def event_finding(
     """Makes the finding of a logged error. `when` is the summary up to the quoted line, with `{}` for the error."""
     what = event.kind.what + (f" ({event.code})" if event.code else "")
     summary = f"{when.format(what)}: {event.line[:_QUOTED]}"
-    return finding(event.kind.cause, part.part, summary, severity="error" if sure else "warning", remedy=remedy)
+    found = finding(event.kind.cause, part.part, summary, severity="error" if sure else "warning", remedy=remedy)
+    return replace(found, log=_lines_around(event, part.events))
+
+
+def _lines_around(event: Event, events: Sequence[Event]) -> tuple[str, ...]:
+    """Returns the first of the part's lines, which may be the root of the rest, the event's, and the last ones."""
+    lines = list(dict.fromkeys(each.line for each in events))
+    kept = {lines[0], event.line, *lines[-_LAST_LINES:]}
+    return tuple(line for line in lines if line in kept)
 
 
 def read_news(machine: Machine, after: int | None) -> LogReading:
