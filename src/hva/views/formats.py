@@ -7,7 +7,7 @@ from hva.model.report import Report
 # The module of this package, and its function from a report to text.
 FORMATS = {
     "text": ("summary", "as_text"),
-    "md": ("summary", "as_markdown"),
+    "md": ("ticket", "as_markdown"),
     "html": ("html", "as_html"),
     "junit": ("junit", "as_junit"),
     "prometheus": ("prometheus", "as_prometheus"),

@@ -1,4 +1,4 @@
-"""A saved report in brief: for a terminal, or as Markdown for a ticket."""
+"""A saved report in brief, for a terminal. The ticket and the page share its tables."""
 
 import shlex
 from collections import Counter
@@ -18,12 +18,6 @@ def as_text(report: Report) -> str:
     heading = [headline(report), *remarks(report)]
     what_is_wrong = [*_findings(report), *_failures(report), left_out(report), fleet_table(report)]
     return render([heading, _counts(report), *burn_tables(report), *what_is_wrong], "text")
-
-
-def as_markdown(report: Report) -> str:
-    what_is_wrong = [fleet_table(report), *_findings(report), *_failures(report), left_out(report)]
-    what_ran = [*burn_tables(report), run_facts(report), versions(report), _counts(report), _oracles(report)]
-    return f"## {escape(headline(report))}\n\n" + render([remarks(report), *what_is_wrong, *what_ran], "md")
 
 
 def remarks(report: Report) -> list[str]:
@@ -116,15 +110,3 @@ def _versions_of(node: Node) -> tuple[str, ...]:
         " ".join(filter(None, (seen.vendor, nic.board_id))) or nic.device if nic else "none",
         (nic and nic.fw_ver) or "unknown",
     )
-
-
-def _oracles(report: Report) -> Table:
-    passed: dict[str, list[str]] = {}
-    for entry in report.tests:
-        if entry.status == "pass":
-            passed.setdefault(_oracles_of(entry), []).append(entry.id)
-    return Table("what passed", ("compared with", "checks"), [(how, ", ".join(ids)) for how, ids in passed.items()])
-
-
-def _oracles_of(entry: Entry) -> str:
-    return "; ".join(entry.oracles) or "its own assertions"
