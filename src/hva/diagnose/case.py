@@ -54,7 +54,9 @@ EXPERIMENTS = {
         "sends a message into the GPU's memory and out of it, by each route that the plugin could take",
         "a NIC that can't reach GPU memory",
     ),
-    "copy": Experiment("copies 4 KiB, then 1 MiB, to the GPU and back", "copies to and from the GPU that hang or come back wrong"),
+    "copy": Experiment(
+        "copies 4 KiB, then 1 MiB, to the GPU and back", "copies to and from the GPU that hang or come back wrong"
+    ),
     "kernel": Experiment("has a kernel copy a pattern", "kernels that don't load or run"),
     "peer copy": Experiment("copies between every two GPUs that are peers", "a bad link between two GPUs"),
 }

@@ -70,8 +70,8 @@ def _apply(rule: Rule, case: Case, index: int) -> Question | Conclusion | None:
         found = (each for each in case.observations[question].findings if each.cause == rule.cause)
         if not (state := next((each for each in found if _concerns(each, rule, end)), None)):
             return None
-    found = _finding(rule, case, index, observed, state)
-    return Conclusion(replace(found, log=state.log if state else (), ruled_out=_ruled_out(case)), rule, index)
+    cause = _finding(rule, case, index, observed, state)
+    return Conclusion(replace(cause, log=state.log if state else (), ruled_out=_ruled_out(case)), rule, index)
 
 
 def _concerns(state: Finding, rule: Rule, end: End) -> bool:

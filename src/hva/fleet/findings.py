@@ -203,7 +203,9 @@ def with_cause(attribution: Attribution, diagnosed: Finding) -> list[Finding]:
         return [diagnosed] if set(ports) == set(pair) else [own, diagnosed]
     summary = f"{own.summary}; {diagnosed.summary}"
     ruled_out = (*own.ruled_out, *diagnosed.ruled_out)
-    return [replace(diagnosed, part=own.part, parts=own.parts, severity=own.severity, summary=summary, ruled_out=ruled_out)]
+    return [
+        replace(diagnosed, part=own.part, parts=own.parts, severity=own.severity, summary=summary, ruled_out=ruled_out)
+    ]
 
 
 def retransmission_findings(matrix: PairMatrix, warnings: Mapping[Pair, Finding]) -> list[Finding]:

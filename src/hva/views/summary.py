@@ -5,9 +5,9 @@ from collections import Counter
 from typing import get_args
 
 from hva.model.hosts import fold_hosts
-from hva.model.report import Entry, Node, Report
+from hva.model.report import Node, Report
 from hva.model.result import Evidence
-from hva.views.blocks import Table, escape, render
+from hva.views.blocks import Table, render
 from hva.views.burn import burn_tables
 from hva.views.console import detail, headline, notices
 from hva.views.coverage import exercised_line, not_covered

@@ -111,7 +111,10 @@ class _Ticket:
         if card := self._parts.card(part):
             yield "Model", card.model
             # An older report has a GPU's serial number only in its findings.
-            yield "Serial number", card.serial or (serial.removeprefix("serial ") if serial.startswith("serial ") else "")
+            yield (
+                "Serial number",
+                card.serial or (serial.removeprefix("serial ") if serial.startswith("serial ") else ""),
+            )
             yield from _known({"UUID" if card.kind == "gpu" else "GUID": card.id})
             yield "Slot", card.slot
             yield from _known({"PCI address": card.bdf})
@@ -132,7 +135,11 @@ class _Ticket:
             for part in subject:
                 host = self._parts.hosts.get(part.host, HostInventory())
                 card = self._parts.card(part)
-                of_card = (card.model, card.serial or card.id, card.slot, card.firmware, _driver(card, host)) if card else ("",) * 5
+                of_card = (
+                    (card.model, card.serial or card.id, card.slot, card.firmware, _driver(card, host))
+                    if card
+                    else ("",) * 5
+                )
                 causes = ", ".join(dict.fromkeys(each.cause for each in faults))
                 rows.append((str(part), *of_card, host.chassis_serial, causes))
         return Table(title, ("part", "model", "serial", "slot", "firmware", "driver", "chassis serial", "cause"), rows)
@@ -148,7 +155,13 @@ class _Ticket:
                 if each.outcome == "fail" and each.failed_by != "partner" and each.symptom != "blocked"
             ]
             named = (each for each in failed if subject in map(self._subject, each.findings))
-            on_it = (each for each in failed if self._parts.host_of(each.rank) in hosts and not each.findings and not set(self._cards_of(each)).isdisjoint(subject))
+            on_it = (
+                each
+                for each in failed
+                if self._parts.host_of(each.rank) in hosts
+                and not each.findings
+                and not set(self._cards_of(each)).isdisjoint(subject)
+            )
             if result := next(named, None) or next(on_it, None):
                 yield _Outcome(entry, result)
 
@@ -162,7 +175,9 @@ class _Ticket:
         for entry, _ in failures:
             passed = (each for each in entry.results if each.outcome == "pass")
             on_the_host = (card for each in passed for card in self._cards_of(each) if card.host == part.host)
-            if siblings := [card.label for card in dict.fromkeys(on_the_host) if card.kind == part.kind and card != part]:
+            if siblings := [
+                card.label for card in dict.fromkeys(on_the_host) if card.kind == part.kind and card != part
+            ]:
                 yield f"a fault of the whole host: {entry.id} passed on {first_few(siblings)}"
                 break
         outcomes = self._outcomes.get(part, ())
@@ -221,7 +236,9 @@ def _what_was_seen(findings: Sequence[Finding], failures: Sequence[_Outcome]) ->
         lines += [f"  - Remedy: {escape(each.remedy)}"] * _is_a_fault(each)
     # A host check's reason is its findings, also those of other parts.
     told = [each for each in failures if not each.entry.category.startswith("host/")]
-    lines += [f"- Check {code(entry.id)} failed: {escape(_short(result.reason))}" for entry, result in told[:_MOST_FAILURES]]
+    lines += [
+        f"- Check {code(entry.id)} failed: {escape(_short(result.reason))}" for entry, result in told[:_MOST_FAILURES]
+    ]
     if more := [entry.id for entry, _ in told[_MOST_FAILURES:]]:
         lines.append(f"- Failed too: {escape(first_few(more))}")
     return lines

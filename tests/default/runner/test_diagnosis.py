@@ -129,7 +129,9 @@ def test_a_peer_copy_that_succeeds_with_wrong_data_names_the_two_gpus(runs):
 def test_a_failure_that_no_rule_explains_says_what_was_ruled_out_and_comes_last(runs):
     found = finding_of(runs["various"], "odd")
     assert found == runs["various"].report["findings"][-1]
-    assert found["summary"].startswith("the cause is unknown; ruled out: copies to and from the GPU that hang or come back wrong; kernels")
+    assert found["summary"].startswith(
+        "the cause is unknown; ruled out: copies to and from the GPU that hang or come back wrong; kernels"
+    )
     assert runs["various"].checks["odd"]["results"][0]["rerun"]["outcome"] == "fail"
 
 
