@@ -8,10 +8,16 @@ from msgspec.structs import replace
 
 from hva.measure import perf_keys
 from hva.model.environment import Environment
+from hva.model.fleet import HOST_MEMORY_CHECK
 from hva.model.inventory import Card, HostInventory, Inventory
-from hva.model.metric import Metric
+from hva.model.metric import Metric, is_measurement
 from hva.model.parts import Part, combination, device_part
 from hva.model.report import Entry, Report
+from hva.model.result import Result
+
+# The name of a sweep's figure for a port: its GB/s in the slower direction.
+SWEEP_BANDWIDTH = "sweep.bw"
+RANK = re.compile("[0-9]{1,9}")
 
 
 class Figure(NamedTuple):
@@ -20,12 +26,15 @@ class Figure(NamedTuple):
     part: Part
     check: str
     metric: Metric
+    # The metric's name in the check's flat keys, with that prefix.
+    flat_name: str
 
 
 class Parts:
     """The hosts and cards of one report."""
 
     def __init__(self, report: Report) -> None:
+        self.report = report
         self._nodes = {node.rank: node for node in report.nodes}
         environments = {node.host: node.environment for node in reversed(report.nodes)}
         # Older reports, and those of ROCm's suite, have only the environments.
@@ -38,17 +47,20 @@ class Parts:
             for gpu in each.gpu_devices
             if gpu.bdf
         }
+        self._named: dict[tuple[int, str], Part] = {}
 
     def host_of(self, rank: int) -> str:
         return self._nodes[rank].host if rank in self._nodes else f"rank {rank}"
 
     def named(self, rank: int, device: str) -> Part:
         """Returns the part for a result's or a receipt's `device`."""
-        return self.plain(device_part(self.host_of(rank), device))
+        if (part := self._named.get((rank, device))) is None:
+            part = self._named[rank, device] = self.plain(device_part(self.host_of(rank), device))
+        return part
 
     def plain(self, part: Part) -> Part:
         """Returns the part without its serial, and with each GPU named by its address where that is known."""
-        if part.kind == "combination":
+        if part.kind == "combination" and part.members:
             members = tuple(map(self.plain, part.members))
             joint = " to " if re.search(r" (to|->) ", part.device) else ""
             return replace(combination(members), device=joint.join(each.label for each in members) if joint else "")
@@ -58,28 +70,52 @@ class Parts:
     def card(self, part: Part) -> Card | None:
         """Returns the card that a GPU, a partition, a NIC or a port is on."""
         cards = self.hosts[part.host].cards if part.host in self.hosts else ()
-        name = _card_name(part.kind, self.plain(part).device)
-        return next(
-            (each for each in cards if each.kind == part.kind and _card_name(each.kind, each.device) == name), None
-        )
+        place = whole_card(self.plain(part))
+        return next((each for each in cards if whole_card(Part(each.kind, part.host, each.device)) == place), None)
 
     def figures(self, entry: Entry) -> Iterator[Figure]:
+        """Yields a check's figures, in the order of its flat keys. Those of ROCm's suite name only a host."""
         if not any(result.metrics for result in entry.results):
-            for metric in perf_keys.parse(entry.perf):
-                prefix = re.match(r"rank([0-9]{1,9})\.", metric.name)
-                host = self.host_of(int(prefix[1]) if prefix else min(self._nodes, default=0))
-                yield Figure(
-                    Part("host", host), entry.id, replace(metric, name=metric.name[prefix.end() if prefix else 0 :])
-                )
-        for result in entry.results:
-            for metric in perf_keys.in_order(result.metrics):
-                device = (metric.receipt and metric.receipt.device) or result.device
-                yield Figure(self.named(result.rank, device), entry.id, metric)
+            yield from self._flat_figures(entry)
+            return
+        measured = ((result, metric) for result in entry.results for metric in perf_keys.in_order(result.metrics))
+        for (result, metric), flat in zip(measured, perf_keys.named_metrics(entry.results), strict=True):
+            yield Figure(self.measured_on(result, metric), entry.id, metric, flat.name)
+
+    def measured_on(self, result: Result, metric: Metric) -> Part:
+        """Returns the part that a figure is of. That of a collective is its group, such as `8 GPUs`."""
+        receipt = metric.receipt
+        if receipt and receipt.span == "cluster":
+            return Part("fabric", device=receipt.device)
+        if receipt and receipt.span:
+            return Part("combination", self.host_of(result.rank), receipt.device)
+        return self.named(result.rank, (receipt and receipt.device) or result.device)
+
+    def sweep_figures(self) -> Iterator[Figure]:
+        """Yields the bandwidth that a sweep found for each port. It has one sample."""
+        sweep = self.report.fleet or self.report.sweep
+        for host, rates in sweep.bandwidth.items() if sweep else ():
+            for nic, rate in rates.items():
+                if is_measurement(rate):
+                    metric = Metric.of(SWEEP_BANDWIDTH, "GB/s", [rate])
+                    yield Figure(Part("nic", host, nic), HOST_MEMORY_CHECK, metric, SWEEP_BANDWIDTH)
+
+    def _flat_figures(self, entry: Entry) -> Iterator[Figure]:
+        ran = (int(rank) for rank, said in entry.reduced_from.items() if said == "pass" and RANK.fullmatch(rank))
+        first = min(ran, default=min(self._nodes, default=0)) if entry.perf else 0
+        for metric in perf_keys.parse(entry.perf):
+            prefix = re.match(rf"rank({RANK.pattern})\.", metric.name)
+            part = self.named(int(prefix[1]) if prefix else first, "")
+            yield Figure(
+                part, entry.id, replace(metric, name=metric.name[prefix.end() if prefix else 0 :]), metric.name
+            )
 
 
-def _card_name(kind: str, device: str) -> str:
-    """Drops a partition's PCI function, or a port's number."""
-    return device.partition("." if kind == "gpu" else ":")[0]
+def whole_card(part: Part) -> Part:
+    """Returns a GPU without a partition's PCI function, a NIC without a port's number, and any other part as it is."""
+    if part.kind not in ("gpu", "nic"):
+        return part
+    return Part(part.kind, part.host, part.device.partition("." if part.kind == "gpu" else ":")[0])
 
 
 def _from_environment(seen: Environment) -> HostInventory:
@@ -93,7 +129,7 @@ def _from_environment(seen: Environment) -> HostInventory:
         "libfabric": seen.libfabric_version,
     }
     gpus = {
-        _card_name("gpu", gpu.bdf or str(gpu.ordinal)): Card(
+        whole_card(Part("gpu", device=gpu.bdf or str(gpu.ordinal))): Card(
             kind="gpu",
             device=gpu.bdf or str(gpu.ordinal),
             bdf=gpu.bdf or "",
@@ -114,4 +150,6 @@ def _from_environment(seen: Environment) -> HostInventory:
         for nic in sorted(seen.rdma_devices, key=lambda nic: nic.device)
     )
     known = {name: version for name, version in versions.items() if version}
-    return HostInventory(versions=known, cards=(*reversed(gpus.values()), *nics))
+    # A NIC is listed once for each of its ports.
+    cards = (*sorted(gpus.values(), key=lambda gpu: gpu.device), *dict.fromkeys(nics))
+    return HostInventory(versions=known, cards=cards)
