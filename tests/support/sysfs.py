@@ -207,6 +207,27 @@ class Tree:
                 self.put(f"{folder}/gid_attrs", **{f"types/{slot}": kind, f"ndevs/{slot}": netdev})
         return folder
 
+    def chassis(self, serial="7XK2Q34", bios="1.10.2", boot_id="0b7d3c1e-5a42-4f69-9c11-2e8f6d4a7b30", **more):
+        """The firmware's tables. `more` are further files of theirs."""
+        files = {"sys_vendor": "Dell Inc.", "product_name": "PowerEdge XE9680", "chassis_serial": serial}
+        self.put("/sys/class/dmi/id", **files | {"bios_version": bios} | more)
+        self.put("/proc/sys/kernel/random", boot_id=boot_id)
+
+    def name_slot(self, name, device):
+        """Names the slot that holds a card, or a card's own switch."""
+        self.put(f"/sys/bus/pci/slots/{name}", address=device.bdf.partition(".")[0])
+
+    def firmware(self, name, version, **more):
+        """Sets an RDMA device's firmware. `more` are further files beside it, such as `board_id`."""
+        self.put(f"{self.nics[name].folder}/infiniband/{name}", fw_ver=version, **more)
+
+    def vbios(self, gpu, version):
+        information = f"/proc/driver/nvidia/gpus/{gpu.bdf}/information"
+        if information in self.files:
+            self.files[information] += f"Video BIOS: \t {version}\n"
+        else:
+            self.put(gpu.folder, vbios_version=version)
+
     def contain(self, *nodes):
         """Leaves in /dev what a container would have that is given just these nodes."""
         self.remove("/dev")
@@ -240,6 +261,16 @@ class Tree:
         if errors or self.environ:
             (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "environ": self.environ, "errors": errors}))
         return folder
+
+
+def vpd(**fields):
+    """A card's Vital Product Data, for `tree.put(nic.folder, vpd=vpd(PN="MCX75310AAS-NEAT", SN="MT2312X01234"))`."""
+
+    def resource(tag, content):
+        return bytes([tag]) + len(content).to_bytes(2, "little") + content
+
+    packed = b"".join(key.encode() + bytes([len(value)]) + value.encode() for key, value in fields.items())
+    return resource(0x82, b"ConnectX-7 adapter card") + resource(0x90, packed + b"RV\x01\x00") + b"\x78"
 
 
 def nvidia_uuid(minor):

@@ -25,14 +25,16 @@ def read_counters(root: Root, facts: HostFacts, ordinals: Sequence[int], ports: 
     counters: Counters = {}
     with in_flight("a read of sysfs"):
         for gpu in gpus:
-            counters[Part("gpu", facts.name, gpu.bdf)] = _of_card(root, gpu.bdf) | nvidia.get(gpu.bdf, {})
+            counters[Part("gpu", facts.name, gpu.bdf)] = card_counters(root, gpu.bdf) | nvidia.get(gpu.bdf, {})
         for rail in all_rails(facts.topology):
             if str(rail) in ports:
-                counters[Part("nic", facts.name, str(rail))] = _of_port(root, rail) | _of_card(root, rail.nic.bdf)
+                counters[Part("nic", facts.name, str(rail))] = nic_port_counters(root, rail) | card_counters(
+                    root, rail.nic.bdf
+                )
     return counters
 
 
-def _of_port(root: Root, rail: NicPort) -> dict[str, int]:
+def nic_port_counters(root: Root, rail: NicPort) -> dict[str, int]:
     place, netdev = (rail.nic.name, rail.port.number), rail.port.netdev
     counters = port_counters(root, *place, "counters") | port_counters(root, *place, "hw_counters")
     if rail.nic.provider == "efa":
@@ -45,6 +47,6 @@ def _of_port(root: Root, rail: NicPort) -> dict[str, int]:
     return counters
 
 
-def _of_card(root: Root, address: str | None) -> dict[str, int]:
+def card_counters(root: Root, address: str | None) -> dict[str, int]:
     card = pci.function_above(root, f"{pci.DEVICES}/{address}") if address else None
     return ras_counters(card) | aer_on_path(card) if card else {}

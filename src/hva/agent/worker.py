@@ -16,6 +16,7 @@ from msgspec import json, msgpack
 from msgspec.structs import replace
 
 from hva.agent import processes
+from hva.agent.cards import read_cards, read_nic_labels
 from hva.agent.channel import MESSAGE_LIMIT, Channel
 from hva.agent.counters import read_counters
 from hva.agent.fork_server import ForkServer
@@ -58,10 +59,12 @@ from hva.model.messages import (
     PeerExited,
     PeerMessage,
     Ping,
+    ReadCards,
     ReadCounters,
     ReadKernelLog,
     ReadMachine,
     ReadMembership,
+    ReadNicLabels,
     ReadOccupancy,
     RunCheck,
     RunExperiment,
@@ -232,6 +235,12 @@ def _answer(task: Task, trial: Trial) -> object:
             return read_occupancy(trial.facts, ordinals, trial.settings.config)
         case ReadCounters(ordinals, ports):
             return read_counters(open_once(saved).root, trial.facts, ordinals, ports)
+        case ReadCards():
+            with in_flight("a read of sysfs"):
+                return read_cards(open_once(saved).root, trial.facts)
+        case ReadNicLabels():
+            with in_flight("a read of a NIC's VPD"):
+                return read_nic_labels(open_once(saved).root, trial.facts)
         case ReadKernelLog(after):
             from hva.kit.host.logged import read_news
 

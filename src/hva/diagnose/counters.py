@@ -33,6 +33,18 @@ ALARMS = (
     Alarm("nvlink-errors", "error", ("NVLink CRC errors", "NVLink replays"), tolerated=1_000_000),
     Alarm("nvlink-errors", "warning", ("NVLink CRC errors", "NVLink replays"), tolerated=100),
 )
+# Those, and the other faults of a cable or a memory. Retransmissions, discards and failed requests are left out:
+# congestion raises them on a healthy NIC, and so do hva's own checks of refusals.
+_OF_THE_HARDWARE = (
+    *(glob for alarm in ALARMS for glob in alarm.counters),
+    *("*.ce", "port_rcv_errors", "port_rcv_remote_physical_errors", "excessive_buffer_overrun_errors"),
+    *("rx_icrc_encapsulated", "hni_llr_?x_replay_event"),
+)
+
+
+def of_the_hardware(counters: Mapping[str, int]) -> dict[str, int]:
+    """Selects the counters of a card's own errors that aren't zero."""
+    return dict(sorted(rises(dict.fromkeys(counters, 0), counters, _OF_THE_HARDWARE).items()))
 
 
 def rises(before: Mapping[str, int], after: Mapping[str, int], globs: tuple[str, ...]) -> dict[str, int]:

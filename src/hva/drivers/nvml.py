@@ -41,6 +41,7 @@ class NvmlGpu(Struct, frozen=True, kw_only=True):
     error: str | None = None
     # The number that is printed on the board.
     serial: str | None = None
+    vbios: str | None = None
     # An nvmlDeviceGpuRecoveryAction_t: 0 if the driver asks for none.
     recovery_action: int | None = None
     mig_mode: bool | None = None
@@ -216,6 +217,7 @@ def _read_gpu(library: Library, address: str) -> NvmlGpu:
     mig, action = ask("nvmlDeviceGetMigMode", gpu), library.names.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
     reading = NvmlGpu(
         serial=ask("nvmlDeviceGetSerial", gpu),
+        vbios=ask("nvmlDeviceGetVbiosVersion", gpu),
         recovery_action=library.fields(gpu, [(action, 0)]).get((action, 0)),
         mig_mode=bool(mig[0]) if mig else None,
         clock_events=events,

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from hva.machine import kfd, pci, system
 from hva.machine.files import Root, parse_number
+from hva.machine.labels import filled_in
 from hva.model.topology import Partition, PciGpu, Topology
 
 NVIDIA = "/proc/driver/nvidia"
@@ -28,7 +29,19 @@ def read_gpus(root: Root) -> tuple[PciGpu, ...]:
     }
     _add_kfd_nodes(root, gpus)
     _mark_denied(gpus, kfd.denied_nodes(root))
-    return tuple(_with_nvidia_facts(root, gpu) if gpu.driver == "nvidia" else gpu for _, gpu in sorted(gpus.items()))
+    described = (_with_nvidia_facts(root, gpu) if gpu.driver == "nvidia" else gpu for _, gpu in sorted(gpus.items()))
+    return tuple(replace(gpu, vbios=read_vbios(root, gpu)) for gpu in described)
+
+
+def read_vbios(root: Root, gpu: PciGpu) -> str | None:
+    if gpu.driver == "nvidia":
+        return filled_in(_information(root, gpu).get("Video BIOS")) or None
+    return filled_in(root.text(f"{pci.DEVICES}/{gpu.bdf}/vbios_version")) or None
+
+
+def _information(root: Root, gpu: PciGpu) -> dict[str, str]:
+    lines = (root.text(f"{NVIDIA}/gpus/{gpu.bdf}/information") or "").splitlines()
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
 def _gpu_vendor(function: pci.Function) -> str | None:
@@ -106,8 +119,7 @@ def _mark_denied(gpus: dict[str, PciGpu], denied: int) -> None:
 
 
 def _with_nvidia_facts(root: Root, gpu: PciGpu) -> PciGpu:
-    lines = (root.text(f"{NVIDIA}/gpus/{gpu.bdf}/information") or "").splitlines()
-    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    facts = _information(root, gpu)
     minor = parse_number(facts.get("Device Minor"))
     if facts.get("GPU Excluded") == "Yes":
         withheld_by: str | None = "the driver's exclusion list"

@@ -50,6 +50,45 @@ _RATES: dict[int, dict[int, tuple[int, ...]]] = {
 _RATE_OF: dict[Model, int] = {
     (vendor, id_): rate for vendor, rates in _RATES.items() for rate, ids in rates.items() for id_ in ids
 }
+_MAKERS = {
+    _MELLANOX: "NVIDIA",
+    _BROADCOM: "Broadcom",
+    _PENSANDO: "AMD Pensando",
+    _AMAZON: "Amazon EFA",
+    _INTEL: "Intel",
+    _CRAY: "HPE Slingshot",
+    _HPE: "HPE Slingshot",
+}
+_CHIPS = {
+    _MELLANOX: {
+        0x1003: "ConnectX-3",
+        0x1007: "ConnectX-3 Pro",
+        0x1011: "Connect-IB",
+        0x1013: "ConnectX-4",
+        0x1015: "ConnectX-4 Lx",
+        0x1017: "ConnectX-5",
+        0x1019: "ConnectX-5 Ex",
+        0x101B: "ConnectX-6",
+        0x101D: "ConnectX-6 Dx",
+        0x101F: "ConnectX-6 Lx",
+        0x1021: "ConnectX-7",
+        0x1023: "ConnectX-8",
+        0x1025: "ConnectX-9",
+        0xA2D6: "BlueField-2",
+        0xA2DC: "BlueField-3",
+    },
+    _BROADCOM: {
+        0x16D6: "BCM57412",
+        0x16D7: "BCM57414",
+        0x16D8: "BCM57416",
+        0x1750: "BCM57508",
+        0x1751: "BCM57504",
+        0x1752: "BCM57502",
+        0x1760: "BCM57608",
+    },
+    _CRAY: {0x0501: "Cassini 1"},
+    _HPE: {0x0371: "Cassini 2"},
+}
 _VIRTUAL = {(_MELLANOX, device) for device in (0x1004, 0x1012, 0x1014, 0x1016, 0x1018, 0x101A, 0x101C, 0x101E)}
 _PROVIDERS: dict[int | None, str] = {_AMAZON: "efa", _CRAY: "cxi", _HPE: "cxi"}
 # The kernel modules that drive each provider's cards, the present name first.
@@ -238,6 +277,15 @@ def _netdev(root: Root, nic: str, port: int) -> str | None:
 def rated_gbps(model: Model) -> int | None:
     """Returns the rate that the chip is built for. A port that is down shows no true rate."""
     return _RATE_OF.get(model)
+
+
+def chip_name(model: Model) -> str:
+    """Returns `NVIDIA ConnectX-7`, or the PCI ids of a chip that has no name here."""
+    vendor, device = model
+    if vendor is None or device is None:
+        return ""
+    chip = _CHIPS.get(vendor, {}).get(device, f"[{vendor:04x}:{device:04x}]")
+    return f"{_MAKERS.get(vendor, 'NIC')} {chip}"
 
 
 def is_virtual_function(model: Model) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from hva.files.storage import valid_utf8
 from hva.machine.files import Root
 from hva.machine.gpus import read_gpus
+from hva.machine.labels import read_chassis, read_slots
 from hva.machine.nccl_conf import libraries_for, read_file_settings
 from hva.machine.nics import read_nics, read_other_cards
 from hva.machine.ofi_site import PRODUCT_NAME
@@ -24,6 +25,7 @@ _RELEVANT = re.compile(
 
 def read_topology(root: Root, environ: Mapping[str, str]) -> Topology:
     gpus, nics = read_gpus(root), read_nics(root)
+    other_cards = read_other_cards(root, nics)
     from_files = read_file_settings(root, environ, libraries_for(gpus))
     return Topology(
         kernel=root.text("/proc/sys/kernel/osrelease") or "",
@@ -31,7 +33,9 @@ def read_topology(root: Root, environ: Mapping[str, str]) -> Topology:
         product=(root.text(PRODUCT_NAME) or "") if any(nic.provider == "efa" for nic in nics) else "",
         gpus=gpus,
         nics=nics,
-        other_cards=read_other_cards(root, nics),
+        other_cards=other_cards,
+        chassis=read_chassis(root),
+        slots=read_slots(root, (*gpus, *nics, *other_cards)),
         environ=relevant_environ({**from_files.values, **environ}),
         setting_files=from_files.files,
         conf_problems=tuple(from_files.problems),

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from hva.measure import perf_keys
 from hva.model.environment import Environment
 from hva.model.fleet import HOST_MEMORY_CHECK
-from hva.model.inventory import Card, HostInventory, Inventory
+from hva.model.inventory import Card, HostInventory, Inventory, card_id
 from hva.model.metric import Metric, is_measurement
 from hva.model.parts import Part, combination, device_part
 from hva.model.report import Entry, Report
@@ -134,7 +134,7 @@ def _from_environment(seen: Environment) -> HostInventory:
             device=gpu.bdf or str(gpu.ordinal),
             bdf=gpu.bdf or "",
             model=seen.gpu_model or gpu.arch or "",
-            id=gpu.uuid or "",
+            id=card_id(gpu.uuid),
         )
         for gpu in reversed(seen.gpu_devices)
     }
@@ -144,7 +144,7 @@ def _from_environment(seen: Environment) -> HostInventory:
             device=nic.device,
             bdf=nic.bdf or "",
             model=nic.board_id or "",
-            id=nic.node_guid or "",
+            id=card_id(nic.node_guid),
             firmware=nic.fw_ver or "",
         )
         for nic in sorted(seen.rdma_devices, key=lambda nic: nic.device)

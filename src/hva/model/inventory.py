@@ -1,5 +1,6 @@
 """The report's key `inventory`: what each host is made of, for tickets and for following parts over time."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
@@ -17,6 +18,8 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str = ""
     # The number on its label.
     serial: str = ""
+    # The number by which a NIC is ordered.
+    part_number: str = ""
     # The name of its slot on the board.
     slot: str = ""
     # A NIC's firmware, or a GPU's VBIOS.
@@ -39,3 +42,27 @@ class HostInventory(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 # By the host's name, as in `nodes[]`.
 Inventory = dict[str, HostInventory]
+
+
+class Label(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a card says of itself only when asked, or once it has been used."""
+
+    serial: str = ""
+    part_number: str = ""
+    firmware: str = ""
+
+
+class CardReading(Struct, frozen=True, omit_defaults=True):
+    label: Label = Label()
+    counters: dict[str, int] | None = None
+
+
+def card_id(text: str | None) -> str:
+    """Spells a UUID or GUID in one way, whoever gave it. One of zeros alone is none.
+
+    AMD's runtimes may give a UUID whose sixteen bytes are the ASCII of the kernel's sixteen hex digits.
+    """
+    digits = re.sub(r"^gpu-|[-:]", "", (text or "").lower())
+    if re.fullmatch(r"(3[0-9]|6[1-6]){16}", digits):
+        return card_id(f"GPU-{bytes.fromhex(digits).decode()}")
+    return (text or "") if digits.strip("0x") else ""

@@ -107,6 +107,14 @@ class RunExperiment(Struct, tag=True):
     name: str
 
 
+class ReadCards(Struct, tag=True):
+    """Reads every card's error counters from the host's files."""
+
+
+class ReadNicLabels(Struct, tag=True):
+    """Reads the NICs' serial numbers, which a bad card may be slow to give."""
+
+
 class ReadCounters(Struct, tag=True):
     """Answered with the Counters of these GPUs and ports."""
 
@@ -123,6 +131,8 @@ class ReadKernelLog(Struct, tag=True):
 Task = (
     RunExperiment
     | ReadCounters
+    | ReadCards
+    | ReadNicLabels
     | ReadKernelLog
     | ReadMachine
     | DetectGpus

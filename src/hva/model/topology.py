@@ -56,6 +56,7 @@ class PciGpu(Struct, frozen=True, kw_only=True):
     # The UUID as a visibility mask spells it: `GPU-...`.
     uuid: str | None = None
     serial: str | None = None
+    vbios: str | None = None
     numa_node: int = -1
     path: PciPath | None = None
     # GPUs that xGMI joins have the same one.
@@ -191,6 +192,15 @@ class NetworkCard(Struct, frozen=True, kw_only=True):
     withheld: bool = False
 
 
+class Chassis(Struct, frozen=True, kw_only=True):
+    """The machine as its firmware describes it, and which boot this is. Empty text means unknown."""
+
+    product: str = ""
+    serial: str = ""
+    bios: str = ""
+    boot_id: str = ""
+
+
 class Topology(Struct, frozen=True, kw_only=True):
     kernel: str = ""
     os: str = ""
@@ -201,6 +211,9 @@ class Topology(Struct, frozen=True, kw_only=True):
     # Sorted by name, with numbers in numeric order.
     nics: tuple[RdmaNic, ...] = ()
     other_cards: tuple[NetworkCard, ...] = ()
+    chassis: Chassis = Chassis()
+    # The name of each card's slot, by its PCI address.
+    slots: dict[str, str] = {}
     # The visibility masks and NCCL's settings, where set.
     environ: dict[str, str] = {}
     # The file that each of those came from, unless it is the environment's.

@@ -33,6 +33,7 @@ class CounterMonitor:
     ) -> None:
         self._session, self._diagnosis = session, diagnosis
         self._crossing = [step for step in steps if step.slots and step.spec.group == "pair"]
+        self.latest: Counters = {}
         self._asked: dict[str, ReadCounters] = {}
         gpus, nics = (
             {slot for step in steps if part in step.spec.parts for slot in step.slots} for part in ("gpu", "nic")
@@ -60,6 +61,7 @@ class CounterMonitor:
         after, unread = self._read() if self._watches else ({}, {})
         if loss := self._retransmissions(after, entries):
             after, unread = self._read()  # A link may have gone down during that experiment.
+        self.latest = after
         risen = counter_findings(self._before, after)
         flapped = {part for each in risen if each.cause == "link-flap" for part in each.parts}
         loss = [each for each in loss if flapped.isdisjoint(each.parts)]

@@ -20,7 +20,7 @@ from hva.model.report import Entry, Harness, Launch, Node, PolicyInForce, Report
 from hva.model.result import Finding, Result
 from hva.model.settings import Settings
 from hva.placement.environment import scope_note
-from hva.runner.serials import with_serials
+from hva.runner.inventory import make_inventory, with_serials
 from hva.runner.state import Layout, RunState
 from hva.version import VERSION, git_sha
 
@@ -52,6 +52,7 @@ def make_report(state: RunState, stopped: str | None) -> Report:
     at_the_end = [] if stopped else [*_speed_findings(state, entries), *unburnt(plan, entries, layout.host_of_rank)]
     findings = _without_echoes(merge_findings([*state.remarks.findings, *at_the_end], entries))
     failure = stopped or why_gate_fails(entries, findings, _idle_cause(state))
+    inventory = make_inventory(state)
     return replace(
         heading(state),
         verdict="FAIL" if failure else "PASS",
@@ -59,12 +60,13 @@ def make_report(state: RunState, stopped: str | None) -> Report:
         stopped=stopped,
         summary=summarize(entries),
         duration_s=round(time.time() - state.started, 3),
-        findings=tuple(_with_repeat(each, state.settings) for each in with_serials(findings, layout, state.serials)),
+        findings=tuple(_with_repeat(each, state.settings) for each in with_serials(findings, layout, inventory)),
         left_out=tuple(state.remarks.gaps),
         exercised=execution.exercised,
         libraries=tuple(sorted(execution.libraries)),
         gpudirect=routes_by_memory(entries),
         telemetry=state.telemetry,
+        inventory=inventory,
         tests=tuple(entries),
     )
 

@@ -33,6 +33,7 @@ from hva.runner.counters import CounterMonitor
 from hva.runner.diagnosis import Diagnosis
 from hva.runner.discover import Discovery, discover
 from hva.runner.execute import Executor, Schedule, StaticSchedule, lost_hosts
+from hva.runner.inventory import read_cards
 from hva.runner.libraries import find_libraries
 from hva.runner.ofi_ports import remarks_on_the_ports, with_demands_of_the_ports
 from hva.runner.passes import later_passes
@@ -41,7 +42,6 @@ from hva.runner.policy import choose_policy, chosen_policy
 from hva.runner.report import findings_so_far, heading, make_report
 from hva.runner.report_file import UNFINISHED
 from hva.runner.reserve import Reservation, wait_for_devices
-from hva.runner.serials import read_serials
 from hva.runner.state import Layout, Remarks, RunState
 from hva.views.console import Console
 
@@ -133,7 +133,8 @@ def run(settings: Settings, options: Options, console: Console, save: Callable[[
             if started and options.on_verdict:
                 options.on_verdict(report(error), state, session)
             with suppress(CommandError):
-                state = replace(state, serials=read_serials(session, state.layout, findings_so_far(state)))
+                for cards in read_cards(session, state, findings_so_far(state), brief=options.deadline is not None):
+                    state = replace(state, cards=cards)
         # The session closes after this, which takes seconds if a worker can't be killed.
         try:
             save(final := report(error), True)
@@ -210,7 +211,8 @@ def _execute(
     yield state
     if stop:
         raise stop
-    yield _after(state, Remarks(counters.findings(list(entries.values()))))
+    remarks = Remarks(counters.findings(list(entries.values())))
+    yield _after(state, remarks, counters=counters.latest)
 
 
 def _after(state: RunState, remarks: Remarks, **values: Any) -> RunState:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from hva.agent import catalogue
+from hva.agent.cards import read_cards, read_nic_labels
 from hva.kit.check import REGISTRY
 from hva.kit.host import Machine
 from hva.kit.host.fixture import saved_runtime
@@ -45,6 +46,8 @@ def read_as_the_checks_do(saved: Sysroot) -> HostFacts:
     """Runs each host check for the sake of what a recording root then has seen."""
     catalogue.load_builtin()
     facts = HostFacts(name=host_name(saved.root), topology=read_topology(*saved))
+    read_cards(saved.root, facts)
+    read_nic_labels(saved.root, facts)
     for name in QUESTIONS:
         saved.root.raw(answer_path(name))
     for settings in (Settings(), _EVERY_NIC):

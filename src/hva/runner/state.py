@@ -9,10 +9,11 @@ from hva.gate.plan import Plan
 from hva.gate.policy import Policy
 from hva.gate.selection import api_of
 from hva.machine.gpus import likely_api
+from hva.model.diagnosis import Counters
 from hva.model.environment import Environment
 from hva.model.facts import GpuRuntime, HostFacts, RankSlot
 from hva.model.fleet import Cluster, Fleet
-from hva.model.parts import Part
+from hva.model.inventory import CardReading
 from hva.model.report import Entry, Exercised, Gap
 from hva.model.result import Finding
 from hva.model.settings import Config, Settings
@@ -105,8 +106,10 @@ class RunState:
     sweep: Fleet | None = None
     cluster: Cluster | None = None
     telemetry: Telemetry = field(default_factory=dict)
-    # The serial numbers that NVML gave, by part.
-    serials: Mapping[Part, str] = field(default_factory=dict)
+    # The second reading of the counters of the devices that the checks used.
+    counters: Counters = field(default_factory=dict)
+    # What the cards said at the end, by the name that the flags give the host and then by their `device`.
+    cards: Mapping[str, Mapping[str, CardReading]] = field(default_factory=dict)
     remarks: Remarks = field(default_factory=Remarks)
 
     @property
