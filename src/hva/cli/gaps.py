@@ -13,7 +13,7 @@ from hva.files.saved import read_report
 from hva.files.storage import write_atomically
 from hva.gaps.coverage import recorded_calls
 from hva.gaps.names import Kind, base_name, kind_of
-from hva.gaps.proposals import Proposals, of_kind, only_for_cuda, propose
+from hva.gaps.proposals import Proposals, existing, of_kind, only_for_cuda, propose
 from hva.gaps.scan import scan
 from hva.model.errors import UsageError
 from hva.model.settings import Settings
@@ -46,17 +46,16 @@ def main(argv: Sequence[str]) -> int:
 
     reports = [read_report(path) for path in arguments.from_report]
     recorded, uncounted = recorded_calls(Settings(site_files=site_files(arguments.checks)), reports)
-    sites, notes = scan(arguments.path, {base_name(call) for calls in recorded.values() for call in calls})
+    known = {base_name(call) for calls in recorded.values() for call in calls}
+    sites, notes, unscanned = scan(arguments.path, known)
     if arguments.kind == "hip" and (unbuilt := only_for_cuda(sites)):
         notes.append(f"left out, as only a CUDA build compiles them: {', '.join(unbuilt)}")
-    sites = of_kind(sites, arguments.kind)
+    sites, unreal = existing(of_kind(sites, arguments.kind), known)
+    notes += unreal
     if not sites:
-        raise UsageError(
-            "; ".join(
-                [f"{arguments.path}: found no {arguments.kind or 'HIP, CUDA, verbs or libfabric'} call", *notes[:1]]
-            )
-        )
-    proposals = propose(arguments.path, sites, recorded)
+        nothing = f"{arguments.path}: found no {arguments.kind or 'HIP, CUDA, verbs or libfabric'} call"
+        raise UsageError("; ".join([nothing, *notes[:3], *_not_scanned(unscanned)]))
+    proposals = msgspec.structs.replace(propose(arguments.path, sites, recorded), unscanned=tuple(unscanned))
     if twins := [item.call for item in proposals.items if item.covered_by and kind_of(item.exercised_as) != item.kind]:
         notes.append(f"covered only through a HIP twin, as CUDA's driver has no such call: {', '.join(twins)}")
     for note in (*notes, *uncounted):
@@ -73,4 +72,9 @@ def _lines(proposals: Proposals, path: str) -> list[str]:
         if item.status == "PROPOSE"
     ]
     percent = 100 * proposals.covered // proposals.total
-    return [*columns(rows), f"covered: {proposals.covered} of {proposals.total} calls ({percent}%) | -> {path}"]
+    total = f"covered: {proposals.covered} of {proposals.total} calls ({percent}%)"
+    return [*columns(rows), " | ".join([total, *_not_scanned(proposals.unscanned), f"-> {path}"])]
+
+
+def _not_scanned(libraries: Sequence[str]) -> list[str]:
+    return [f"not scanned: {', '.join(libraries)}"] if libraries else []

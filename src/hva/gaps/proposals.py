@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from hva.gaps.names import GPU_KINDS, Kind, base_name, exercised_as, hip_twin, kind_of
+from hva.gaps.names import GPU_KINDS, Kind, base_name, declared, exercised_as, hip_twin, kind_of
 from hva.gaps.scan import CallSite
 from hva.gate.conditions import compare_versions
 
@@ -51,6 +51,8 @@ class Proposals(Struct, frozen=True, kw_only=True):
     source: str
     covered: int
     total: int
+    # The other libraries that the source uses, whose calls are in no count.
+    unscanned: tuple[str, ...] = ()
     items: tuple[Proposal, ...]
 
 
@@ -60,6 +62,21 @@ def of_kind(sites: Sequence[CallSite], kind: Kind | None) -> list[CallSite]:
         sites = [site for site in sites if not _takes_cuda(site)]
         sites = [replace(site, name=hip_twin(site.name), guards=_only(site.guards, "rocm")) for site in sites]
     return [site for site in sites if kind in (None, kind_of(site.name))]
+
+
+def existing(sites: Sequence[CallSite], known: Collection[str]) -> tuple[list[CallSite], list[str]]:
+    """Selects the calls that a check could make, and returns notes on the rest. `known` has those that one has made."""
+    real = declared().union(known)
+    names = {site.name for site in sites}
+    unknown = names - real
+    without_driver_call = {name for name in names - unknown if exercised_as(name) not in real}
+    reasons = {
+        "no header that hva knows has them (a newer one may)": unknown,
+        "CUDA's driver has no call for them (they run in a kernel, or in the runtime alone)": without_driver_call,
+    }
+    notes = [f"left out, as {why}: {', '.join(sorted(each))}" for why, each in reasons.items() if each]
+    left_out = unknown | without_driver_call
+    return [site for site in sites if site.name not in left_out], notes
 
 
 def only_for_cuda(sites: Sequence[CallSite]) -> list[str]:

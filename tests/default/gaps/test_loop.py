@@ -45,6 +45,13 @@ def test_every_call_of_nccl_and_rccl_is_covered(hva):
     assert re.search("note: covered only through a HIP twin.*: cudaGetLastError", run.stderr)
 
 
+def test_the_total_counts_only_what_exists_and_names_the_libraries_that_it_leaves_out(hva):
+    hva.write("library.cu", "void f() { lazy_cuMemMap(p); cuMemFrobnicate(p); nvmlInit(); }")
+    run, items = gaps(hva)
+    assert (list(items), "cuMemFrobnicate" in run.stderr) == (["cuMemMap"], True)
+    assert run.lines[-1] == "covered: 1 of 1 calls (100%) | not scanned: NVML | -> proposed_tests.json"
+
+
 def test_gaps_new_a_written_body_run_prove_gaps_again_and_summarize(hva):
     hva.write("library.cu", LIBRARY)
     run, items = gaps(hva)

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from hva.gaps.proposals import of_kind, only_for_cuda, propose
+from hva.gaps.proposals import existing, of_kind, only_for_cuda, propose
 from hva.gaps.scan import scan
 
 
@@ -34,6 +34,62 @@ def test_it_sees_calls_through_wrappers_and_version_suffixes(sites):
     assert names(sites(source)) == expected.split()
 
 
+@pytest.mark.parametrize(
+    ("source", "call"),
+    [
+        ("CHECK(lazy_cuMemCreate(&h));", "cuMemCreate"),
+        ("int our_dl_cuMemMap(int x) { return table[3](x); } void f() { our_dl_cuMemMap(1); }", "cuMemMap"),
+        ("lazyCuMemMap(p);", "cuMemMap"),
+        ("(*p_hipMalloc)(&p);", "hipMalloc"),
+        ("api.cuMemMap_fn(p);", "cuMemMap"),
+        ("rdma_shim_ibv_reg_mr(pd);", "ibv_reg_mr"),
+        ("real_fi_getinfo(1);", "fi_getinfo"),
+        ("CUCHECK(table, cuMemMap(p));", "cuMemMap"),
+        ("status = CUPFN(table, cuDeviceGetAttribute)(&n);", "cuDeviceGetAttribute"),
+        ("DRIVER_CALL(cuMemMap, p, size);", "cuMemMap"),
+        ("RETRY(fi_send, ep);", "fi_send"),
+        ('LOAD_SYM(handle, "ibv_reg_mr", ftable->reg_mr); ftable.reg_mr(pd);', "ibv_reg_mr"),
+        ('cuda = dlsym(handle,\n "cuMemAlloc_v2");', "cuMemAlloc"),
+        ("struct ibv_qp *qp; qp->context->ops.post_send(qp);", "ibv_post_send"),
+        ("#define DRV(t, name, ...) \\\n t->pfn_cu##name()\nDRV(at(1, 2), MemMap, p); // DRV(t, Init)", "cuMemMap"),
+        ('#define VERB(name) dlsym(handle, "ibv_" #name)\nVERB(alloc_pd);', "ibv_alloc_pd"),
+    ],
+)  # fmt: skip
+def test_it_sees_a_call_through_a_wrapper_of_any_kind(sites, source, call):
+    assert names(sites(source)) == [call]
+
+
+@pytest.mark.parametrize(
+    ("source", "named"),
+    [
+        ("#define DRV(name) cu##name\n#define OUTER(x) DRV(x)\nOUTER(MemMap)(p);", "DRV (a.cc)"),
+        ('const char *all[] = {"cuMemMap"};', "cuMemMap"),
+        ("int our_rdma_connect(int x) { return x; } void f() { our_rdma_connect(1); }", "our_rdma_connect"),
+        ("int ourCuMemAlloc(int x) { return x; } void f() { ourCuMemAlloc(1); }", "ourCuMemAlloc"),
+        ("cuMemFrobnicate(p); lazy_cuNewest(p); rdma_rank(3);", "cuMemFrobnicate, cuNewest, rdma_rank"),
+        ("fi_newest(ep);", "fi_newest"),
+        ("cudaGridDependencySynchronize();", "cudaGridDependencySynchronize"),
+    ],
+)
+def test_what_may_be_a_call_and_is_not_counted_is_noted(tmp_path, source, named):
+    (tmp_path / "a.cc").write_text(source)
+    found = scan(str(tmp_path), ())
+    real, notes = existing(found.sites, ())
+    assert (real, [note.rpartition(": ")[2] for note in (*found.notes, *notes)]) == ([], [named])
+
+
+def test_a_call_exists_if_a_check_has_made_it_and_a_twin_only_if_hip_has_it(sites):
+    assert names(existing(sites("cuNewest();"), {"cuNewest"})[0]) == ["cuNewest"]
+    real, (note,) = existing(of_kind(sites("cudaFree(p); cuMulticastUnbind(h);"), "hip"), ())
+    assert (names(real), note.endswith(": hipMulticastUnbind")) == (["hipFree"], True)
+
+
+def test_it_names_the_other_libraries_that_a_source_uses(tmp_path):
+    source = 'MPI_Init(0, 0); wrap_nvmlInit(); dlsym(h, "gdr_open"); /* ucp_init(); */ OMPI_Thing(); int doca_flag;'
+    (tmp_path / "a.cc").write_text(source)
+    assert scan(str(tmp_path), ()).unscanned == ["GDRCopy", "MPI", "NVML"]
+
+
 def test_it_passes_over_comments_strings_types_and_prototypes(sites):
     source = r"""
         // hipFree(p); \
@@ -43,7 +99,7 @@ def test_it_passes_over_comments_strings_types_and_prototypes(sites):
         puts("a \" hipFree(p) // "); const char *k = R"k(hipFree(")")k";
         hipError_t hipFree(void *);
         struct ibv_pd *ibv_alloc_pd(struct ibv_context *);
-        hipStream_t(0); kind = hipMemcpyHostToDevice; ship_hipFree(p); cull(x);
+        hipStream_t(0); kind = hipMemcpyHostToDevice; cull(x);
         hipMalloc(&p, 4);
     """
     assert [(site.name, site.line) for site in sites(source)] == [("hipMalloc", 10)]
@@ -112,7 +168,7 @@ def test_binaries_odd_encodings_loops_and_pipes_do_not_stop_it(tmp_path):
     (tmp_path / "loop").symlink_to(".")
     (tmp_path / "self.c").symlink_to("self.c")
     os.mkfifo(tmp_path / "pipe.c")
-    found, notes = scan(str(tmp_path), ())
+    found, notes, _ = scan(str(tmp_path), ())
     assert (names(found), notes) == (["cuLatin", "cuWide"], ["left out blob.c:1: this is not a text file"])
 
 
@@ -173,7 +229,7 @@ def test_what_only_looks_like_a_call_of_libfabric_is_none(sites):
         struct fid_domain *fi_domain; use(fi_domain); table_ops->query(name);
         int fi_send(struct fid_ep *ep);
     """
-    assert sites(source) == []
+    assert existing(sites(source), ())[0] == []
 
 
 def test_a_shared_library_says_that_it_hides_libfabrics_inline_calls(tmp_path):
@@ -181,7 +237,7 @@ def test_a_shared_library_says_that_it_hides_libfabrics_inline_calls(tmp_path):
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "liba.so"], input=source.encode(), check=True
     )
-    found, (note,) = scan(str(tmp_path / "liba.so"), ())
+    found, (note,), _ = scan(str(tmp_path / "liba.so"), ())
     assert names(found) == ["fi_getinfo"]
     assert "inline" in note
 
