@@ -15,7 +15,8 @@ _MARKUP = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_WORD = re.compile(r"\S+?(?=[,;:]?(?:\s|$))")
+# What stands between backticks counts as one word.
+_WORD = re.compile(r"(?:`[^`]*`|\S)+?(?=[,;:]?(?:\s|$))")
 
 
 def escape(text: str) -> str:

@@ -1,5 +1,6 @@
 """A report as a ticket for a vendor: one page of Markdown, which also reads well as plain text."""
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -50,10 +51,11 @@ def as_markdown(report: Report) -> str:
         ticket.cards("more bad parts", list(ticket.bad)[_MOST_SECTIONS:]),
         *map(_first_rows, (ticket.other_findings(), *ticket.other_failures(), fleet_table(report))),
         *map(_first_rows, (*burn_tables(report), versions(report))),
-        _the_run(report),
         _first_rows(Table("not covered", ("what",), [(line,) for line in not_covered_in_brief(report)])),
+        _the_run(report),
     ]
-    pieces = f"## {escape(headline(report))}", render([remarks(report)], "md"), *sections, render(rest, "md")
+    command = "\n".join(code_block([shlex.join(report.command)])) if report.command else ""
+    pieces = f"## {escape(headline(report))}", render([remarks(report)], "md"), *sections, render(rest, "md"), command
     return "\n\n".join(filter(None, pieces))
 
 
@@ -110,6 +112,7 @@ class _Ticket:
         serial = next((text.partition(": ")[2] for text in known_as), "")
         if card := self._parts.card(part):
             yield "Model", card.model
+            yield from _known({"Part number": card.part_number})
             # An older report has a GPU's serial number only in its findings.
             yield (
                 "Serial number",
@@ -120,7 +123,7 @@ class _Ticket:
             yield from _known({"PCI address": card.bdf})
             yield "VBIOS" if card.kind == "gpu" else "Firmware", card.firmware
             yield "Driver", _driver(card, host)
-            counters = ", ".join(f"{name} {count}" for name, count in (card.counters or {}).items())
+            counters = "; ".join(f"{name}: {count}" for name, count in (card.counters or {}).items())
             yield from _known({"Error counters": counters})
         else:
             yield from _known({"Known as": serial})
@@ -167,7 +170,7 @@ class _Ticket:
 
     def _ruled_out(self, subject: _Subject, failures: Sequence[_Outcome]) -> Iterator[str]:
         yield from dict.fromkeys(text for each in self.bad[subject] for text in each.ruled_out)
-        if again := [entry.id for entry, result in failures if result.rerun and result.rerun.outcome == "fail"]:
+        if again := [entry.id for entry, result in failures if self._recurred(subject, result.rerun)]:
             yield f"chance, or an earlier check's damage: {first_few(again)} failed again in a new process"
         [part, *others] = subject
         if others or part.kind not in ("gpu", "nic"):
@@ -185,6 +188,11 @@ class _Ticket:
         passes = dict.fromkeys(entry.id for entry, result in outcomes if result.outcome == "pass")
         if works := [check for check in passes if check not in failed]:
             yield f"a part that never works: it passed {first_few(works)}"
+
+    def _recurred(self, subject: _Subject, rerun: Result | None) -> bool:
+        if rerun is None or rerun.outcome != "fail":
+            return False
+        return not rerun.findings or subject in map(self._subject, rerun.findings)
 
     def other_findings(self) -> Table:
         rows = [
@@ -236,6 +244,7 @@ def _what_was_seen(findings: Sequence[Finding], failures: Sequence[_Outcome]) ->
         lines += [f"  - Remedy: {escape(each.remedy)}"] * _is_a_fault(each)
     # A host check's reason is its findings, also those of other parts.
     told = [each for each in failures if not each.entry.category.startswith("host/")]
+    told = [each for each in told if not any(each.result.reason in finding.summary for finding in findings)]
     lines += [
         f"- Check {code(entry.id)} failed: {escape(_short(result.reason))}" for entry, result in told[:_MOST_FAILURES]
     ]
@@ -255,9 +264,10 @@ def _log_lines(findings: Sequence[Finding], failures: Sequence[_Outcome]) -> lis
 
 
 def _the_run(report: Report) -> Table:
+    """Leaves out the command, which can't be copied from a table."""
     counts = report.summary
     ran = f"{counts.passed} passed, {counts.failed} failed, {counts.skipped + counts.not_applicable} not run"
-    facts = run_facts(report)
+    facts = run_facts(replace(report, command=()))
     return facts._replace(rows=[*facts.rows, ("checks", ran)])
 
 

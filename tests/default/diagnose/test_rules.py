@@ -119,7 +119,7 @@ def test_a_failure_that_loss_cannot_explain_is_not_blamed_on_a_lossy_path():
 def test_an_unknown_cause_lists_only_what_was_tried_and_worked():
     summary = diagnosed(PAIR, RETRIES, {("loopback", 1): "refused"})[0].finding.summary
     ruled_out, _, rest = summary.partition("; also seen")
-    assert ruled_out.startswith("the cause is unknown; ruled out: a port that is down; loss of small or large")
+    assert ruled_out.startswith("the cause is unknown; ruled out: a port that is down; a path that drops")
     assert "a NIC that moves no data" not in ruled_out
     assert rest == " in loopback: details"
 
@@ -219,3 +219,8 @@ def test_the_words_of_a_reason_decide_nothing():
 )
 def test_a_symptom_leads_to_its_cause_in_any_words(uses, symptom, seen, cause):
     assert named(uses, Result("fail", "anything", failed_by="comparison", symptom=symptom), seen)[1] == cause
+
+
+def test_a_finding_keeps_what_its_experiments_ruled_out():
+    found = diagnosed(PAIR, RETRIES, {"transfer": "loses large"})[0].finding
+    assert (found.cause, found.ruled_out) == ("path-mtu", ("a port that is down", "a NIC that moves no data"))

@@ -30,5 +30,6 @@ def test_text_stays_text_in_a_paragraph_and_in_a_cell(text):
 
 def test_bare_links_and_mentions_are_inert_and_ids_stay_readable():
     assert escape("http://x www.x @all") == "`http://x` `www.x` `@all`"
+    assert escape("run `a b`, then c") == "run `` `a b` ``, then c"
     assert escape("GPU 0000:16:00.0: lost, -5%") == "GPU `0000:16:00.0`: lost, -5%"
     assert escape("vat_rdma_write: 1.5 GB/s (h2d.sync)") == "vat_rdma_write: 1.5 GB/s (h2d.sync)"

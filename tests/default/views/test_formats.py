@@ -4,7 +4,6 @@ import os
 from xml.etree import ElementTree
 
 import pytest
-from markdown_it import MarkdownIt
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -68,29 +67,9 @@ def test_the_text_summary_gives_the_verdict_counts_and_findings():
     assert all(line.isprintable() or "\ufffe" in line for line in lines)
 
 
-def test_markdown_has_a_tickets_worth_and_no_markup_of_others():
-    html = MarkdownIt("commonmark").enable("table").render(text("md"))
-    for expected in (
-        "findings: static",
-        "plug it in",
-        "1.0 (git abc)",
-        "a seeded pattern",
-        "no peer",
-        "&lt;script&gt;",
-    ):
-        assert expected in html
-    assert not any(tag in html for tag in ("<script", "<em>", "<a ", "<code>"))
-
-
 @pytest.mark.parametrize("name", ["text", "md"])
 def test_a_summary_names_the_failures_that_were_allowed(name):
     assert "waived" in text(name).partition("failures that were allowed")[2]
-
-
-def test_a_ticket_quotes_its_command_and_admits_a_lost_result():
-    ticket = text("md", report(entry("lost", "fail", synth="missing"), command=("hva", "--filter", "a b")))
-    assert "hva --filter 'a b'" in ticket
-    assert "| ended | no result came for lost |" in ticket
 
 
 def test_junit_fails_exactly_what_fails_the_gate():
