@@ -77,7 +77,7 @@ def _parser() -> Parser:
     add("--b", metavar="'KEY=VALUE ...'", type=_variables, required=True, help="what the candidate adds")
     add("--pairs", metavar="N", type=whole_number(LEAST_PAIRS, 1000), default=12, help="default: %(default)s")
     add("--keep", metavar="DIR", help="save each run's report there")
-    add_verdict_flags(parser, threshold=2)
+    add_verdict_flags(parser, threshold=2, regressions="a metric is worse or gone, or a check stopped passing")
     return parser
 
 

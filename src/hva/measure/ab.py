@@ -5,17 +5,11 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
+from hva.measure.machine_changes import version_changes
 from hva.measure.samples import PairedRatio, paired_ratio
-from hva.measure.saved_runs import (
-    Change,
-    Key,
-    MetricSummary,
-    count_regressions,
-    figures_of,
-    in_order,
-    status_changes,
-    version_changes,
-)
+from hva.measure.saved_runs import Key, MetricSummary, count_regressions, figures_of, in_order
+from hva.measure.sides import Change, Sides
+from hva.measure.status_changes import status_changes
 from hva.model.report import Report
 
 # Of B against A. `?`: the unit is unknown. `gone` and `new`: only A, or only B, ever had a figure.
@@ -41,6 +35,7 @@ class Outcome:
     versions: list[Change]
     # The shared libraries that each arm's measuring processes had mapped.
     libraries: tuple[set[str], set[str]]
+    has_one_host: bool
 
     @property
     def regressions(self) -> int:
@@ -54,7 +49,8 @@ def compare_arms(a: Sequence[Report], b: Sequence[Report], threshold: float) -> 
         _row(key, [run.get(key) for run in runs_a], [run.get(key) for run in runs_b], threshold)
         for key in in_order({key for run in (*runs_a, *runs_b) for key in run})
     ]
-    return Outcome(rows, status_changes(a, b), version_changes(a, b), (_libraries(a), _libraries(b)))
+    sides, libraries = Sides(a, b), (_libraries(a), _libraries(b))
+    return Outcome(rows, status_changes(sides), version_changes(sides), libraries, sides.has_one_host)
 
 
 def judge(ratio: PairedRatio | None, higher_is_better: bool, threshold: float) -> Verdict:

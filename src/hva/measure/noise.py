@@ -14,7 +14,7 @@ from hva.measure.saved_runs import Key, MetricSummary
 _MARGIN = 0.7
 # A machine can stay in a slower state for a whole run, and then even the best pass is slow. So the best may move as
 # far as a figure's passes swing, up to this: the most by which other tenants have slowed a virtual machine's copies.
-_DEEPEST_STATE = -math.log(0.72)
+DEEPEST_STATE = -math.log(0.72)
 # A figure is taken to be as noisy as those like it, but only up to so many times its own swing, which keeps a steady
 # one sharp. The swing is from the best pass to the worst, and the lead from the best to the last of its runners-up.
 _UNSEEN_SWING, _UNSEEN_LEAD = 10, 2
@@ -34,7 +34,7 @@ def tolerances(figures: Mapping[Key, Sides], threshold: float) -> dict[Key, floa
     most_have_moved = bool(on_a_cpu) and abs(median(gains[key] for key in on_a_cpu)) > least
     while True:
         found = _tolerances(figures, len(figures) / together)
-        found |= {key: max(found.get(key, 0), _DEEPEST_STATE) for key in on_a_cpu if not most_have_moved}
+        found |= {key: max(found.get(key, 0), DEEPEST_STATE) for key in on_a_cpu if not most_have_moved}
         moved = [gains[key] > 0 for key, chance in found.items() if abs(gains[key]) > max(chance, least)]
         if (most := max(1, moved.count(True), moved.count(False))) >= together:
             return found
@@ -51,12 +51,12 @@ def _tolerances(figures: Mapping[Key, Sides], among: float) -> dict[Key, float]:
             continue
         usual_lead = median(_lead(side) for sides in known.values() for side in sides)
         wide_swing = upper_quartile(map(_swing, known.values()))
-        found |= dict.fromkeys(alike.keys() - known.keys(), min(wide_swing, _DEEPEST_STATE))
+        found |= dict.fromkeys(alike.keys() - known.keys(), min(wide_swing, DEEPEST_STATE))
         for key, sides in known.items():
             own = _swing(sides)
             leads = 2 * fmean(max(_lead(side), min(usual_lead, _UNSEEN_LEAD * own)) for side in sides)
             swing = max(own, min(wide_swing, _UNSEEN_SWING * own))
-            found[key] = max(_factor(sides, among) * leads, min(swing, _DEEPEST_STATE))
+            found[key] = max(_factor(sides, among) * leads, min(swing, DEEPEST_STATE))
     return found
 
 

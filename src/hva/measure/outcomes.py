@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, get_args
 
+from hva.gate.judge import is_known_failure
 from hva.measure.by_part import RANK, Parts, whole_card
 from hva.model.parts import Part
 from hva.model.report import Entry
 from hva.model.result import Finding, Origin, Result
 
 # From best to worst. `blocked`: it failed, or was not run, through the fault of a partner or of another part.
-# `known`: it failed as the policy expects, and the run allowed that.
+# `known`: it failed as the policy expects.
 State = Literal["pass", "na", "skip", "blocked", "known", "fail"]
 _BADNESS = {state: number for number, state in enumerate(get_args(State))}
 
@@ -34,11 +35,11 @@ class CheckOutcomes(NamedTuple):
 def outcomes_of(parts: Parts, entry: Entry) -> CheckOutcomes:
     """Returns how a check of the report in `parts` ended. A part on which it did not run is not listed."""
     listed: dict[Part, PartOutcome] = {}
-    allowed = entry.status == "fail" and entry.check_class == "known_failure" and not entry.gate_fail
+    allowed = entry.status == "fail" and entry.check_class == "known_failure" and not (entry.gate_fail or entry.waived)
     for part, outcome in _of_results(parts, entry) if entry.results else _of_ranks(parts, entry):
         if part not in listed or outcome.badness > listed[part].badness:
             listed[part] = outcome
-    if allowed:
+    if allowed or is_known_failure(entry):
         listed = {part: each._replace(state="known") if each.state == "fail" else each for part, each in listed.items()}
     if not entry.omitted_results:
         return CheckOutcomes(listed)

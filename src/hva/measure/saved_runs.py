@@ -1,6 +1,7 @@
-"""The contents of saved reports for a comparison: their figures, folded over runs, and all else that differs."""
+"""The figures of saved reports, folded over runs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import median
@@ -9,8 +10,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hva.measure import perf_keys
-from hva.model.environment import Environment
+from hva.measure.by_part import Parts
+from hva.measure.sides import Change
 from hva.model.metric import Metric
+from hva.model.parts import Part
 from hva.model.report import Entry, Report
 
 _SPIKE = 1.5
@@ -24,6 +27,22 @@ class Key(NamedTuple):
     check: str
     metric: str
     size: int | None
+    # None where the metric's name has its rank's and its GPU's prefix instead.
+    part: Part | None = None
+    # Counts the ranks that measured the same on one part.
+    turn: int = 0
+
+    @property
+    def host(self) -> str:
+        return self.part.host if self.part else ""
+
+
+class Reading(NamedTuple):
+    """One run's figure."""
+
+    key: Key
+    metric: Metric
+    damaged: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,16 +65,47 @@ class MetricSummary:
 
 
 def figures_of(reports: Sequence[Report]) -> dict[Key, MetricSummary]:
-    """Folds the reports' figures. A run with damaged samples is shown only where there is no sound one."""
+    """Folds the figures of runs that had the same ranks, under the names of their flat keys."""
+    return folded(reading for report in reports for entry in report.tests for reading in _flat_readings(entry))
+
+
+def figures_by_part(runs: Iterable[Parts]) -> dict[Key, MetricSummary]:
+    """Folds the figures of each part, those of a sweep among them."""
+    return folded(reading for run in runs for reading in (*readings(run), *sweep_readings(run)))
+
+
+def readings(run: Parts) -> Iterator[Reading]:
+    """Yields the figures of a run's checks, each host's in the order of its ranks and GPUs."""
+    for entry in (entry for entry in run.report.tests if entry.perf):
+        flat = {(each.key.metric, each.key.size): each for each in _flat_readings(entry)}
+        turns: Counter[Key] = Counter()
+        for part, _, metric, flat_name in run.figures(entry):
+            if reading := flat.get((flat_name, metric.size)):
+                key = Key(entry.id, metric.name, metric.size, part)
+                yield reading._replace(key=key._replace(turn=turns[key]))
+                turns[key] += 1
+
+
+def sweep_readings(run: Parts) -> Iterator[Reading]:
+    return (Reading(Key(each.check, each.metric.name, None, each.part), each.metric) for each in run.sweep_figures())
+
+
+def _flat_readings(entry: Entry) -> Iterator[Reading]:
+    if not entry.perf:
+        return
+    damaged = perf_keys.damaged(entry.perf)
+    whole = {(metric.name, metric.size): metric for metric in perf_keys.named_metrics(entry.results)}
+    for flat in perf_keys.parse(entry.perf):
+        name = flat.name, flat.size
+        yield Reading(Key(entry.id, *name), _with_passes(flat, whole.get(name)), name in damaged)
+
+
+def folded(found: Iterable[Reading]) -> dict[Key, MetricSummary]:
+    """Folds the readings of each key. A run with damaged samples is shown only where there is no sound one."""
     sound: dict[Key, list[Metric]] = {}
     mended: dict[Key, list[Metric]] = {}
-    for entry in (entry for report in reports for entry in report.tests if entry.perf):
-        damaged = perf_keys.damaged(entry.perf)
-        whole = {(metric.name, metric.size): metric for metric in perf_keys.named_metrics(entry.results)}
-        for flat in perf_keys.parse(entry.perf):
-            metric = _with_passes(flat, whole.get((flat.name, flat.size)))
-            runs = mended if (metric.name, metric.size) in damaged else sound
-            runs.setdefault(Key(entry.id, metric.name, metric.size), []).append(metric)
+    for key, metric, damaged in found:
+        (mended if damaged else sound).setdefault(key, []).append(metric)
     return {key: _fold(sound.get(key) or mended[key], key not in sound) for key in in_order({*sound, *mended})}
 
 
@@ -91,93 +141,31 @@ def _medians_of_passes(run: Metric) -> list[float]:
 
 
 def in_order(unordered: Iterable[Key]) -> list[Key]:
-    return sorted(unordered, key=lambda key: (key.check, key.metric, -1 if key.size is None else key.size))
+    return sorted(unordered, key=position)
+
+
+def position(key: Key) -> tuple[str, str, int, str, int]:
+    return key.check, key.metric, -1 if key.size is None else key.size, str(key.part or ""), key.turn
 
 
 def anomalies(figures: dict[Key, MetricSummary]) -> dict[Key, list[str]]:
-    """Returns what looks odd in each figure: by itself, and beside those of other checks that measure the same."""
+    """Returns what looks odd in each figure: by itself, and beside other checks' figures of the same on its part."""
     alike: dict[object, list[float]] = {}
     for key, figure in figures.items():
-        alike.setdefault((key.metric, key.size, figure.unit), []).append(figure.median)
+        alike.setdefault((key._replace(check=""), figure.unit), []).append(figure.median)
     found = {}
     for key, figure in figures.items():
         found[key] = notes = [figure.flaw] if figure.flaw else []
         if (spike := figure.high / figure.median) >= _SPIKE:
             notes.append(f"max is {spike:.1f}x the median")
-        medians = alike[key.metric, key.size, figure.unit]
+        medians = alike[key._replace(check=""), figure.unit]
         share = figure.median / median(medians)
         if len(medians) >= _FEWEST_LIKE_CHECKS and not 1 / _ODD < share < _ODD:
             notes.append(f"{share:.2g}x the median of {len(medians)} checks")
     return found
 
 
-ABSENT = "absent"
-# From best to worst.
-_STATUSES = ("pass", "na", "skip", "fail")
-
-_OF_A_RANK: dict[str, Callable[[Environment], object]] = {
-    "ROCm": lambda environment: environment.rocm_version,
-    "CUDA": lambda environment: environment.cuda_version,
-    "GPU driver": lambda environment: environment.driver_version,
-    "GPU model": lambda environment: environment.gpu_model,
-    "GPU count": lambda environment: environment.gpu_count,
-    "NIC vendor": lambda environment: environment.vendor,
-    "NIC firmware": lambda environment: environment.rdma_devices[0].fw_ver if environment.rdma_devices else None,
-    "kernel": lambda environment: environment.kernel or None,
-    "OS": lambda environment: environment.os or None,
-}
-
-
-@dataclass(frozen=True)
-class Change:
-    subject: str
-    before: str
-    after: str
-    regression: bool = False
-    reason: str = ""
-
-
-def status_changes(before: Sequence[Report], after: Sequence[Report]) -> list[Change]:
-    """Lists the checks whose status changed.
-
-    A check's best status before counts, and its worst after: one lucky run must not hide a regression.
-    """
-    earlier, later = _entries(before, best=True), _entries(after, best=False)
-    changes = []
-    for check in dict.fromkeys([*earlier, *later]):
-        was, now = (side[check].status if check in side else ABSENT for side in (earlier, later))
-        if was != now:
-            reason = later[check].reason if now not in ("pass", ABSENT) else None
-            changes.append(Change(check, was, now, was == "pass", reason or ""))
-    return sorted(changes, key=lambda change: not change.regression)
-
-
-def _entries(reports: Sequence[Report], *, best: bool) -> dict[str, Entry]:
-    listed: dict[str, list[Entry]] = {}
-    for entry in (entry for report in reports for entry in report.tests):
-        listed.setdefault(entry.id, []).append(entry)
-    pick = min if best else max
-    return {check: pick(entries, key=lambda entry: _STATUSES.index(entry.status)) for check, entries in listed.items()}
-
-
-def count_regressions(verdicts: Iterable[str], statuses: Iterable[Change]) -> int:
-    """Counts the figures that are worse or have vanished, and the checks that no longer pass."""
-    return sum(verdict in ("worse", "gone") for verdict in verdicts) + sum(change.regression for change in statuses)
-
-
-def version_changes(before: Sequence[Report], after: Sequence[Report]) -> list[Change]:
-    earlier, later = _versions(before), _versions(after)
-    return [Change(name, was, later[name]) for name, was in earlier.items() if later.get(name, was) != was]
-
-
-def _versions(reports: Sequence[Report]) -> dict[str, str]:
-    environments = [node.environment for report in reports for node in report.nodes]
-    versions = {name: _listed(map(read, environments)) for name, read in _OF_A_RANK.items()}
-    versions["suite"] = _listed(f"{report.harness.version} ({report.harness.git_sha})" for report in reports)
-    if any(report.backend for report in reports):  # ROCm's suite names none.
-        versions["back end"] = _listed(report.backend for report in reports)
-    return versions
-
-
-def _listed(values: Iterable[object]) -> str:
-    return ", ".join(sorted({str(value) for value in values if value is not None})) or "unknown"
+def count_regressions(verdicts: Iterable[str], *changes: Iterable[Change]) -> int:
+    """Counts the figures that are worse or have vanished, and once each check or cause that is a regression."""
+    subjects = sum(len({change.subject for change in some if change.regression}) for some in changes)
+    return sum(verdict in ("worse", "gone") for verdict in verdicts) + subjects

@@ -4,17 +4,20 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import get_args
 
 from hva.measure import ab, compare
-from hva.measure.saved_runs import Change, Key, MetricSummary, anomalies
+from hva.measure.saved_runs import Key, MetricSummary, anomalies
+from hva.model.hosts import fold_hosts
 from hva.model.report import Report
 from hva.model.units import format_size
 from hva.views.blocks import Block, Table
+from hva.views.changes import counters_table, findings_table, parts_table, places, statuses_table, versions_table
 from hva.views.console import notices
 from hva.views.text import four_digits
 
-_KEY = ("check", "metric", "size")
+_KEY = ("check", "metric", "size", "part")
 _ONE_BASELINE = (
     "note: one baseline run with one pass doesn't show how far runs differ by chance; give three, or use hva ab"
 )
@@ -23,9 +26,9 @@ _DRIVER_LIBRARY = re.compile(r"/lib(amd|hip|hsa|roc|drm|cuda|nv|OpenCL|pocl|hvas
 
 def listing(figures: dict[Key, MetricSummary]) -> list[Block]:
     """Reports with no baseline."""
-    odd = anomalies(figures)
+    odd, named = anomalies(figures), _has_several_parts(figures)
     rows = [
-        (*_key(key), _number(figure.median), _band(figure), figure.unit, str(figure.iters), "; ".join(odd[key]))
+        (*_key(key, named), _number(figure.median), _band(figure), figure.unit, str(figure.iters), "; ".join(odd[key]))
         for key, figure in figures.items()
     ]
     total = f"{len(rows)} metric(s), {sum(map(bool, odd.values()))} with anomalies"
@@ -34,15 +37,49 @@ def listing(figures: dict[Key, MetricSummary]) -> list[Block]:
 
 def against_baseline(comparison: compare.Comparison, threshold: float, show_all: bool) -> list[Block]:
     header = (*_KEY, "baseline", "band", "now", "band", "unit", "delta", "noise", "verdict", "note")
-    rows = [_compared(row) for row in comparison.rows if show_all or _has_moved(row, threshold)]
+    shown = [row for row in comparison.rows if show_all or _has_moved(row, threshold)]
+    with_hosts = not comparison.has_one_host
+    named = with_hosts or _has_several_parts(row.key for row in comparison.rows)
+    rows = [_compared(row, named) for row in shown] if show_all else _with_the_gone_folded(shown, named)
     total = _total((row.verdict for row in comparison.rows), get_args(compare.Verdict), threshold)
     changed = (row.before for row in comparison.rows if row.verdict in ("better", "worse"))
     hasty = comparison.baseline_runs == 1 and any(before and not before.passes for before in changed)
     return [
-        *_changes(comparison.versions, comparison.statuses, "baseline", "now"),
+        _without_a_baseline(comparison),
+        versions_table(comparison.versions, ("baseline", "now"), with_hosts),
+        parts_table(comparison.parts),
+        statuses_table(comparison.statuses, ("baseline", "now"), with_hosts),
+        findings_table(comparison.findings),
+        counters_table(comparison.counters, show_all),
         Table("metrics", header, rows),
         [*[_ONE_BASELINE] * hasty, *_too_noisy(comparison.rows), f"{total} | {comparison.regressions} regression(s)"],
     ]
+
+
+def _without_a_baseline(comparison: compare.Comparison) -> list[str]:
+    if not comparison.new_hosts:
+        return []
+    new, others = fold_hosts(comparison.new_hosts), fold_hosts(comparison.baseline_hosts)
+    return [f"note: no baseline is of {new}, so the comparison is with {others}"]
+
+
+def _has_several_parts(keys: Iterable[Key]) -> bool:
+    return len({key.part for key in keys}) > 1
+
+
+def _with_the_gone_folded(rows: Sequence[compare.Row], named: bool) -> list[tuple[str, ...]]:
+    """Gives one line to a figure that many parts have lost: a check that fails on one keeps no figure of any."""
+    lines: list[tuple[str, ...]] = []
+    for _, group in groupby(rows, lambda row: row.key[:3]):
+        alike = list(group)
+        gone = [row.key.part for row in alike if row.verdict == "gone" and row.key.part]
+        if not gone[1:]:
+            lines += (_compared(row, named) for row in alike)
+            continue
+        lines += (_compared(row, named) for row in alike if row.verdict != "gone")
+        name = _key(alike[0].key, named)[:3]
+        lines += ((*name, where, *"-" * 7, "gone", "") for where in places(gone))
+    return lines
 
 
 def _has_moved(row: compare.Row, threshold: float) -> bool:
@@ -58,11 +95,11 @@ def _too_noisy(rows: Sequence[compare.Row]) -> list[str]:
     ]
 
 
-def _compared(row: compare.Row) -> tuple[str, ...]:
+def _compared(row: compare.Row, named: bool) -> tuple[str, ...]:
     sides = [cell for side in (row.before, row.after) for cell in (_number(side.median if side else None), _band(side))]
     unit = next(side.unit for side in (row.after, row.before) if side)
     delta, noise = "-" if row.delta is None else f"{row.delta:+.1%}", "-" if row.noise is None else f"{row.noise:.0%}"
-    return (*_key(row.key), *sides, unit, delta, noise, row.verdict, row.note)
+    return (*_key(row.key, named), *sides, unit, delta, noise, row.verdict, row.note)
 
 
 def between_arms(outcome: ab.Outcome, threshold: float) -> list[Block]:
@@ -70,7 +107,8 @@ def between_arms(outcome: ab.Outcome, threshold: float) -> list[Block]:
     total = _total((row.verdict for row in outcome.rows), get_args(ab.Verdict), threshold)
     return [
         *_libraries(*outcome.libraries),
-        *_changes(outcome.versions, outcome.statuses, "A", "B"),
+        versions_table(outcome.versions, ("A", "B"), not outcome.has_one_host),
+        statuses_table(outcome.statuses, ("A", "B"), not outcome.has_one_host),
         Table("B against A", header, list(map(_paired, outcome.rows))),
         [f"{total} | {outcome.regressions} regression(s)"],
     ]
@@ -81,7 +119,7 @@ def _paired(row: ab.Row) -> tuple[str, ...]:
     if ratio := row.ratio:
         interval = f"{ratio.low:.3f}..{ratio.high:.3f}" if math.isfinite(ratio.high) else "-"
         cells = (f"{ratio.median:.3f}", interval, str(ratio.pairs))
-    return (*_key(row.key), _number(row.a), _number(row.b), row.unit, *cells, row.verdict)
+    return (*_key(row.key, named=False), _number(row.a), _number(row.b), row.unit, *cells, row.verdict)
 
 
 def _libraries(a: set[str], b: set[str]) -> list[Block]:
@@ -106,22 +144,16 @@ def caveats(reports: Iterable[tuple[str, Report]]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def _changes(versions: Sequence[Change], statuses: Sequence[Change], before: str, after: str) -> list[Block]:
-    checks = [(each.subject, each.before, each.after, "regression" * each.regression, each.reason) for each in statuses]
-    return [
-        Table("versions", ("what", before, after), [(each.subject, each.before, each.after) for each in versions]),
-        Table("statuses", ("check", before, after, "verdict", "reason"), checks),
-    ]
-
-
 def _total(verdicts: Iterable[str], order: Sequence[str], threshold: float) -> str:
     counts = Counter(verdicts)
     parts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in order if counts[verdict])
     return f"{counts.total()} metric(s) at a threshold of {threshold * 100:g}%" + (parts and f": {parts}")
 
 
-def _key(key: Key) -> tuple[str, str, str]:
-    return key.check, key.metric, "-" if key.size is None else format_size(key.size, "")
+def _key(key: Key, named: bool) -> tuple[str, str, str, str]:
+    """Returns the cells of a key. `named`: with its part."""
+    metric = f"{key.metric} ({key.turn + 1})" if key.turn else key.metric
+    return key.check, metric, "-" if key.size is None else format_size(key.size, ""), str(key.part or "") * named
 
 
 def _band(figure: MetricSummary | None) -> str:
