@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from hva.measure import perf_keys
 from hva.model.environment import Environment
-from hva.model.fleet import HOST_MEMORY_CHECK
+from hva.model.fleet import HOST_MEMORY_CHECK, OFI_CHECKS
+from hva.model.hosts import fold_hosts
 from hva.model.inventory import Card, HostInventory, Inventory, card_id
 from hva.model.metric import Metric, is_measurement
 from hva.model.parts import Part, combination, device_part
@@ -36,7 +38,9 @@ class Parts:
     def __init__(self, report: Report) -> None:
         self.report = report
         self._nodes = {node.rank: node for node in report.nodes}
-        environments = {node.host: node.environment for node in reversed(report.nodes)}
+        environments: dict[str, Environment] = {}
+        for node in report.nodes:
+            environments.setdefault(node.host, node.environment)
         # Older reports, and those of ROCm's suite, have only the environments.
         self.hosts: Inventory = {
             host: _from_environment(each) for host, each in environments.items() if host not in report.inventory
@@ -91,14 +95,28 @@ class Parts:
             return Part("combination", self.host_of(result.rank), receipt.device)
         return self.named(result.rank, (receipt and receipt.device) or result.device)
 
+    def hosts_behind(self, part: Part) -> str:
+        """Returns the host of a figure's part. For a collective among all hosts, that is their folded list."""
+        return part.host or self._all_hosts
+
+    @cached_property
+    def _all_hosts(self) -> str:
+        return fold_hosts(self.hosts)
+
     def sweep_figures(self) -> Iterator[Figure]:
         """Yields the bandwidth that a sweep found for each port. It has one sample."""
         sweep = self.report.fleet or self.report.sweep
+        ran = {entry.id for entry in self.report.tests if entry.status in ("pass", "fail")}
+        check = (
+            OFI_CHECKS.host_memory
+            if OFI_CHECKS.host_memory in ran and HOST_MEMORY_CHECK not in ran
+            else HOST_MEMORY_CHECK
+        )
         for host, rates in sweep.bandwidth.items() if sweep else ():
             for nic, rate in rates.items():
                 if is_measurement(rate):
                     metric = Metric.of(SWEEP_BANDWIDTH, "GB/s", [rate])
-                    yield Figure(Part("nic", host, nic), HOST_MEMORY_CHECK, metric, SWEEP_BANDWIDTH)
+                    yield Figure(Part("nic", host, nic), check, metric, SWEEP_BANDWIDTH)
 
     def _flat_figures(self, entry: Entry) -> Iterator[Figure]:
         ran = (int(rank) for rank, said in entry.reduced_from.items() if said == "pass" and RANK.fullmatch(rank))

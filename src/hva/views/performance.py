@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterator
 
+from hva.measure.by_part import Parts
 from hva.measure.perf_keys import metrics_of
 from hva.measure.shortfalls import receipt_of, share_of_link
 from hva.model.metric import Metric
@@ -12,6 +13,7 @@ from hva.views.text import columns, four_digits, one_line, spreadsheet_text
 
 _HEADINGS = ("metric", "size", "median", "min", "max", "unit", "n", "")
 _CSV_HEADINGS = ("category", "test", "metric", "size", "size_bytes", "median", "min", "max", "avg", "unit", "iters")
+_CSV_PLACE = ("host", "device")
 
 
 def performance_lines(report: Report) -> Iterator[str]:
@@ -41,12 +43,14 @@ def performance_lines(report: Report) -> Iterator[str]:
 def perf_csv(report: Report) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_CSV_HEADINGS)
-    for entry, metrics in _measured(report):
-        for metric in metrics:
-            names = map(spreadsheet_text, (entry.category, entry.id, metric.name, metric.size_label))
-            figures = metric.size, metric.median, metric.min, metric.max, metric.avg
-            writer.writerow([*names, *figures, spreadsheet_text(metric.unit), metric.iters])
+    writer.writerow((*_CSV_HEADINGS, *_CSV_PLACE))
+    parts, categories = Parts(report), {entry.id: entry.category for entry in report.tests}
+    of_checks = (figure for entry, _ in _measured(report) for figure in parts.figures(entry))
+    for part, check, metric, flat_name in (*of_checks, *parts.sweep_figures()):
+        names = map(spreadsheet_text, (categories.get(check, ""), check, flat_name, metric.size_label))
+        figures = metric.size, metric.median, metric.min, metric.max, metric.avg
+        place = map(spreadsheet_text, (parts.hosts_behind(part), part.label))
+        writer.writerow([*names, *figures, spreadsheet_text(metric.unit), metric.iters, *place])
     return text.getvalue().encode(errors="replace")
 
 

@@ -7,7 +7,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from hva.measure.by_part import Parts
+from hva.measure.outcomes import outcomes_of
+from hva.model.hosts import fold_hosts
 from hva.model.report import Report
+from hva.model.result import Finding
 from hva.views.burn import Figure, highest, lowest_under_load, mean_under_load
 from hva.views.text import one_line
 
@@ -88,7 +92,7 @@ def without_a_pass(earlier: bytes) -> bytes:
 
 class _ReportCollector(Collector):
     def __init__(self, report: Report) -> None:
-        self._report = report
+        self._report, self._parts = report, Parts(report)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         report = self._report
@@ -100,19 +104,21 @@ class _ReportCollector(Collector):
         if (started := _timestamp(report.started)) and report.duration_s is not None:
             yield _gauge("run_end_timestamp_seconds", "When the last run ended.", [({}, started + report.duration_s)])
             yield _gauge("run_duration_seconds", "How long it took.", [({}, report.duration_s)])
-        statuses = [entry.status for entry in report.tests]
+        statuses = [entry.status for entry in report.checks]
         counts = [({"status": status}, statuses.count(status)) for status in ("pass", "fail", "skip", "na")]
         yield _gauge("checks", "The checks of the last run, by status.", counts)
-        ran = [entry for entry in report.tests if entry.status in ("pass", "fail")]
+        ran = [entry for entry in report.checks if entry.status in ("pass", "fail")]
         failed = [({"check": entry.id, "category": entry.category}, entry.gate_fail) for entry in ran]
         yield _gauge("check_failed", "1 if the check failed the gate. One that didn't run has no series.", failed)
-        findings = [
-            ({"part": each.part, "cause": each.cause, "severity": each.severity, "evidence": each.evidence}, 1)
-            for each in report.findings
-        ]
-        yield _gauge("finding", "1 for each finding.", findings)
+        yield _gauge("part_failed", "1 for each host or device that made a check fail the gate.", self._at_fault())
+        yield _gauge("finding", "1 for each finding.", ((_finding_labels(each), 1) for each in report.findings))
         for unit, (name, meaning, factor) in _UNITS.items():
             yield _gauge(name, meaning, [(labels, median * factor) for labels, median in self._medians(unit)])
+        swept = (
+            ({"host": each.part.host, "device": each.part.device, "part": str(each.part)}, each.metric.median * 1e9)
+            for each in self._parts.sweep_figures()
+        )
+        yield _gauge("sweep_bandwidth_bytes_per_second", "A port's bandwidth in its slower direction.", swept)
         yield from (family for family in _burn_gauges(report) if family.samples)
 
     def _medians(self, unit: str) -> Iterator[tuple[dict[str, str], float]]:
@@ -121,7 +127,21 @@ class _ReportCollector(Collector):
                 where = {"check": entry.id, "rank": str(result.rank), "device": result.device}
                 for metric in result.metrics:
                     if metric.unit == unit:
-                        yield {**where, "metric": metric.name, "size": metric.size_label}, metric.median
+                        part = self._parts.measured_on(result, metric)
+                        place = {"host": self._parts.hosts_behind(part), "part": str(part)}
+                        yield {**where, **place, "metric": metric.name, "size": metric.size_label}, metric.median
+
+    def _at_fault(self) -> Iterator[tuple[dict[str, str], float]]:
+        for entry in (entry for entry in self._report.checks if entry.gate_fail):
+            for part, outcome in outcomes_of(self._parts, entry).listed.items():
+                if outcome.state in ("fail", "known", "skip"):
+                    yield {"check": entry.id, "host": part.host, "part": str(part)}, 1
+
+
+def _finding_labels(finding: Finding) -> dict[str, str]:
+    hosts = fold_hosts(part.host for part in finding.parts if part.host)
+    what = {"part": finding.part, "cause": finding.cause, "severity": finding.severity, "evidence": finding.evidence}
+    return {**what, "host": hosts}
 
 
 def _burn_gauges(report: Report) -> Iterator[GaugeMetricFamily]:

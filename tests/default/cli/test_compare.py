@@ -55,7 +55,7 @@ def test_a_verdict_from_one_baseline_run_comes_with_a_caution(reports, capsys):
 
 def test_markdown_keeps_a_reports_text_as_text(reports, capsys):
     _, lines = shown(capsys, reports[0], "--baseline", reports[1], "--format", "md")
-    assert r"| \<b\>x\</b\>\|\[a\](b) \| ACCEPTANCE: PASS | pass | fail | regression |" in lines
+    assert r"| `<b>x</b>\|[a](b)` `\|` ACCEPTANCE: PASS | pass | fail | regression |" in lines
 
 
 def test_statuses_need_no_metrics_but_a_listing_does(tmp_path, capsys):

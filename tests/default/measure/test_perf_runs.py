@@ -112,9 +112,13 @@ def test_a_check_that_fails_anywhere_or_verifies_nothing_has_no_number(site):
 
 def test_the_csv_has_a_row_for_each_metric_and_no_formula(site):
     header, first, *others = csv.reader((site.folder / "perf.csv").read_text().splitlines())
-    assert ",".join(header) == "category,test,metric,size,size_bytes,median,min,max,avg,unit,iters"
-    assert ",".join(first) == "site/speed,copies,'=h2d(),256MiB,268435456,52.1,52.1,52.1,52.1,GB/s,3"
-    assert len(others) == 3
+    assert ",".join(header) == "category,test,metric,size,size_bytes,median,min,max,avg,unit,iters,host,device"
+    assert ",".join(first[:-2]) == "site/speed,copies,'=h2d(),256MiB,268435456,52.1,52.1,52.1,52.1,GB/s,3"
+    places = [tuple(row[-2:]) for row in (first, *others)]
+    assert places == [
+        (site.report["nodes"][0]["host"], f"GPU {gpu['bdf']}")
+        for gpu in site.report["nodes"][0]["environment"]["gpu_devices"]
+    ]
 
 
 @pytest.mark.parametrize("start", ["=", "+", "-", "@", "\t=", "\r=", " =", "a;=", '"='])
