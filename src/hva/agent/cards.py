@@ -2,6 +2,7 @@
 
 from hva.agent.counters import card_counters, nic_port_counters
 from hva.diagnose.counters import of_the_hardware
+from hva.drivers.nvml import KNOWN_LABELS
 from hva.machine import cassini, pci
 from hva.machine.files import Root
 from hva.machine.gpus import read_vbios
@@ -17,7 +18,8 @@ def read_cards(root: Root, facts: HostFacts) -> dict[str, CardReading]:
     """Returns a reading by each card's `device`. NVIDIA's driver may know a VBIOS only now that the GPU was used."""
     readings = {}
     for gpu in facts.topology.gpus:
-        label = Label(firmware=read_vbios(root, gpu) or "")
+        known = KNOWN_LABELS.get(gpu.bdf, Label())
+        label = Label(serial=filled_in(known.serial), firmware=read_vbios(root, gpu) or filled_in(known.firmware))
         readings[gpu.bdf] = CardReading(label, _errors(card_counters(root, gpu.bdf)))
     for name, nic in nics_of(facts.topology).items():
         counters = card_counters(root, nic.bdf)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, get_args
 
+from hva.cli.expect import add_expect_flag
 from hva.cli.parser import Once, Parser, duration, whole_number
 from hva.files.config import load_config
 from hva.files.hosts import parse_hosts
@@ -18,7 +19,6 @@ from hva.model.settings import (
     FORWARDED_BY_DEFAULT,
     Backend,
     Config,
-    Expectation,
     Launcher,
     LauncherKind,
     Settings,
@@ -98,11 +98,6 @@ def add_fabric_flags(add: Callable[..., object]) -> None:
     add("--ignore-nics", metavar="LIST", action=Once, help="the NICs that are not part of the fabric")
 
 
-def add_expect_flag(add: Callable[..., object]) -> None:
-    meaning = "fail a host with less: gpus=8,nics=8,rate=400"
-    add("--expect", metavar="LIST", type=_expectations, action="extend", default=[], help=meaning)
-
-
 def add_config_flags(add: Callable[..., object]) -> None:
     add("--config", metavar="FILE.toml", action=Once, help="read tunables, such as time limits")
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="set one tunable")
@@ -173,17 +168,6 @@ def _size(text: str) -> int:
     if not _LEAST_MAX_BYTES <= size < 1 << 62:
         raise argparse.ArgumentTypeError(f"{text!r} is out of range; the minimum is 4KiB")
     return size - size % _LEAST_MAX_BYTES
-
-
-def _expectations(text: str) -> list[str]:
-    """Turns the list into assignments to the setting `expect`."""
-    assignments = []
-    for item in text.split(","):
-        key, _, value = (word.strip() for word in item.partition("="))
-        if key not in get_args(Expectation):
-            raise argparse.ArgumentTypeError(f"{item!r} is not gpus=N, nics=N or rate=GBPS")
-        assignments.append(f"expect.{key}={whole_number(1, 10**6)(value)}")
-    return assignments
 
 
 def _saved_machine(arguments: argparse.Namespace) -> str | None:

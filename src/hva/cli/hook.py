@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import partial
 
 from hva.cli import streams
+from hva.cli.expect import add_expect_flag
 from hva.cli.flags import (
     add_backend_flags,
     add_config_flags,
-    add_expect_flag,
     add_fabric_flags,
     add_policy_flag,
     add_selection_flags,

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hva.drivers.call_hooks import in_flight
 from hva.model.cliques import FabricPlace
+from hva.model.inventory import Label
 from hva.model.metric import Link
 from hva.model.occupancy import GpuLoad, GpuProcess
 
@@ -32,6 +33,8 @@ _ALL_LINKS = 0xFFFFFFFF
 _LINK_ASLEEP = 2
 # A field's number and its scope, which is a link's number.
 _Field = tuple[int, int]
+# The labels of the GPUs whose counters this process has read, by address. They cost two calls then, and a start later.
+KNOWN_LABELS: dict[str, Label] = {}
 
 
 class NvmlGpu(Struct, frozen=True, kw_only=True):
@@ -91,7 +94,10 @@ def read_nvml(addresses: Iterable[str]) -> Nvml:
 
 
 def read_nvml_counters(addresses: Iterable[str]) -> dict[str, dict[str, int]]:
-    """Reads only the error counters, by name, in four calls a GPU. It is empty if the library doesn't start."""
+    """Reads the error counters by name, in a few calls a GPU, and fills KNOWN_LABELS.
+
+    It is empty if the library doesn't start.
+    """
     with _started() as error:
         return {} if error else {address: _read_counters(Library(), address) for address in addresses}
 
@@ -340,7 +346,12 @@ def _read_fabric(library: Library, gpu: object) -> dict[str, Any]:
 
 def _read_counters(library: Library, address: str) -> dict[str, int]:
     gpu = library.ask("nvmlDeviceGetHandleByPciBusId", address.encode())
-    return {} if library.errors else error_counters(library, gpu)
+    if library.errors:
+        return {}
+    if address not in KNOWN_LABELS:
+        serial, vbios = (library.ask(call, gpu) or "" for call in ("nvmlDeviceGetSerial", "nvmlDeviceGetVbiosVersion"))
+        KNOWN_LABELS[address] = Label(serial=serial, firmware=vbios)
+    return error_counters(library, gpu)
 
 
 def error_counters(library: Library, gpu: object) -> dict[str, int]:

@@ -10,6 +10,7 @@ import msgspec
 
 from hva.files.storage import decode_text, read_input
 from hva.model.errors import UsageError, near_misses
+from hva.model.expectations import checked
 from hva.model.settings import Config
 
 # tomllib's time and memory grow with the square of a key's parts.
@@ -29,6 +30,8 @@ def load_config(path: str | None, assignments: Sequence[str]) -> Config:
         name, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise UsageError(f"--set {assignment}: expected key=value")
+        if name.startswith("expect.") and name.endswith(">"):
+            name, text = name[:-1].strip(), f">={text}"
         value = int(text, 16) if re.fullmatch(r"0[xX][0-9a-fA-F]{1,16}", text) else text
         try:
             _assign(values, name, value, strict=False)
@@ -104,7 +107,7 @@ def _assign(values: dict[str, Any], name: str, value: Any, *, strict: bool) -> N
     if get_origin(kind) is tuple and isinstance(value, str):
         value = [item.strip() for item in value.split(",") if item.strip()]
     try:
-        value = msgspec.convert(value, kind, strict=strict)
+        value = checked(member, value) if key == "expect" else msgspec.convert(value, kind, strict=strict)
     except msgspec.ValidationError as error:
         raise ValueError(f"bad value for {name}: {str(error).replace('`', '')}") from None
     if dot:

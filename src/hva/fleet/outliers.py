@@ -6,6 +6,7 @@ from hva.fleet.rails import sweep_rails
 from hva.model.facts import HostFacts, RankSlot
 from hva.model.fleet import Outlier
 from hva.model.hosts import fold_hosts
+from hva.model.inventory import HostInventory, Inventory
 from hva.placement.fabric import rail_at
 from hva.runner.state import Layout
 
@@ -13,13 +14,14 @@ from hva.runner.state import Layout
 _Trait = tuple[str, Hashable, object]
 
 
-def outliers(layout: Layout) -> tuple[Outlier, ...]:
+def outliers(layout: Layout, inventory: Inventory) -> tuple[Outlier, ...]:
     """Finds the hosts whose versions and settings differ from most. In a tie, the first host's value wins."""
     rails = sweep_rails(layout.facts, layout.config)
     seen: dict[tuple[str, Hashable], dict[str, list[str]]] = {}
     for slot in layout.slots:
         facts = layout.facts[slot.host]
-        for what, among, value in _traits(facts, slot, rails[slot.host]):
+        firmware = _firmware(inventory[facts.name]) if slot.worker_index == 0 and facts.name in inventory else ()
+        for what, among, value in (*_traits(facts, slot, rails[slot.host]), *firmware):
             seen.setdefault((what, among), {}).setdefault(str(value or "unknown"), []).append(facts.name)
     odd: dict[tuple[str, str, str], list[str]] = {}
     for (what, _), values in seen.items():
@@ -27,6 +29,12 @@ def outliers(layout: Layout) -> tuple[Outlier, ...]:
         for value in others:
             odd.setdefault((what, value, usual), []).extend(values[value])
     return tuple(Outlier(*difference, fold_hosts(hosts)) for difference, hosts in odd.items())
+
+
+def _firmware(host: HostInventory) -> Iterator[_Trait]:
+    if bios := host.versions.get("bios"):
+        yield "the BIOS", host.product, bios
+    yield from (("the VBIOS", card.model, card.firmware) for card in host.cards if card.kind == "gpu" and card.firmware)
 
 
 def _traits(facts: HostFacts, slot: RankSlot, rails: dict[str, str]) -> Iterator[_Trait]:

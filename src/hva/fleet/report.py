@@ -89,7 +89,7 @@ def with_fleet(hosts: int, report: Report, state: RunState) -> Report:
         untested={**state.remarks.untested, **_run_only_elsewhere(state.plan)},
         bad_parts=tuple(dict.fromkeys(each.part for each in _bad_findings(report))),
         exclude=report.cluster.exclude if report.cluster else fold_hosts(_bad_hosts(report, state)),
-        odd_ones=outliers(state.layout),
+        odd_ones=outliers(state.layout, report.inventory),
     )
     return replace(report, fleet=fleet)
 

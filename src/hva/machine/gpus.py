@@ -35,7 +35,8 @@ def read_gpus(root: Root) -> tuple[PciGpu, ...]:
 
 def read_vbios(root: Root, gpu: PciGpu) -> str | None:
     if gpu.driver == "nvidia":
-        return filled_in(_information(root, gpu).get("Video BIOS")) or None
+        # The kernel prints its hex digits in lower case, and NVML and NVIDIA's release notes in upper.
+        return filled_in(_information(root, gpu).get("Video BIOS")).upper() or None
     return filled_in(root.text(f"{pci.DEVICES}/{gpu.bdf}/vbios_version")) or None
 
 

@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from hva.model.expectations import Expectation, Wanted, wanted_in
 from hva.model.spec import Level
 
 Backend = Literal["hip", "cuda", "opencl", "sim-hip", "sim-cuda"]
 CheckClass = Literal["must_pass", "known_failure", "skip", "na"]
 Kind = Literal["func", "perf", "all"]
 LauncherKind = Literal["ssh", "srun", "external"]
-Expectation = Literal["gpus", "nics", "rate"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Seconds = Annotated[float, Meta(gt=0, le=7 * 86400)]
@@ -69,8 +69,16 @@ class Config(Struct, frozen=True, kw_only=True):
     # Which NICs are the fabric: NAME or NAME:PORT, where NAME may be a glob.
     nics: tuple[str, ...] = ()
     ignore_nics: tuple[str, ...] = ()
-    # The least that each host must have. `rate` is in Gb/s.
-    expect: dict[Expectation, Annotated[int, Meta(ge=1)]] = {}
+    # The least that each host must have. `rate` is in Gb/s. A version is text: `12.4`, or `>=12.4`.
+    expect: dict[Expectation, Annotated[int, Meta(ge=1)] | str] = {}
+
+    @property
+    def expected_counts(self) -> dict[str, int]:
+        return {key: value for key, value in self.expect.items() if isinstance(value, int)}
+
+    @property
+    def expected_versions(self) -> dict[str, list[Wanted]]:
+        return {key: wanted_in(value) for key, value in self.expect.items() if isinstance(value, str)}
 
 
 class SiteFile(Struct, frozen=True):

@@ -67,8 +67,10 @@ def _gpu_card(name: str, device: Device) -> Card:
         kind="gpu",
         device=name,
         bdf=gpu.bdf if gpu else device.bdf or "",
-        model=filled_in(gpu and gpu.name) or (listed.name.partition(" MIG ")[0] if listed else "") or _by_ids(device),
-        id=card_id(whole and whole.uuid) or card_id(gpu and gpu.uuid),
+        model=filled_in(gpu.name if gpu else None)
+        or (listed.name.partition(" MIG ")[0] if listed else "")
+        or _by_ids(device),
+        id=card_id(whole.uuid if whole else None) or card_id(gpu.uuid if gpu else None),
     )
     if gpu is None:
         return card

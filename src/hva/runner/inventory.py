@@ -78,7 +78,8 @@ def _from_nvml(nvml: Nvml, known: Mapping[str, CardReading], *, with_counters: b
     readings = {}
     for address, gpu in nvml.gpus.items():
         reading = known.get(address, CardReading())
-        label = Label(serial=filled_in(gpu.serial), firmware=filled_in(gpu.vbios) or reading.label.firmware)
+        serial = filled_in(gpu.serial) or reading.label.serial
+        label = Label(serial=serial, firmware=reading.label.firmware or filled_in(gpu.vbios))
         readings[address] = replace(reading, label=label)
         if with_counters and not gpu.error:
             errors = of_the_hardware({ECC_ERRORS: gpu.uncorrected_errors or 0, **gpu.link_errors})

@@ -19,11 +19,14 @@ from hva.runner.state import Remarks
 def find_libraries(
     session: Session, known: Mapping[str, HostFacts], specs: Sequence[CheckSpec]
 ) -> tuple[dict[str, HostFacts], Remarks]:
-    """Returns the facts with each host's library, if a check uses one. The remarks name it, and hosts that differ."""
+    """Returns the facts with each host's library, if a check or --expect wants it.
+
+    The remarks name it, and hosts that differ.
+    """
     facts = dict(known)
-    wanted = session.settings.sysroot is None and any(
-        "collective" in spec.uses or (spec.is_the_burn and session.settings.spans_hosts) for spec in specs
-    )
+    settings = session.settings
+    used = any("collective" in spec.uses or (spec.is_the_burn and settings.spans_hosts) for spec in specs)
+    wanted = settings.sysroot is None and (used or "nccl" in settings.config.expect)
     asked = [
         host for host, each in facts.items() if wanted and each.runtime.devices and each.runtime.backend != "opencl"
     ]

@@ -109,6 +109,13 @@ def test_the_counters_of_each_generation_are_read_without_asking_each_link_for_i
     assert list(msgspec.json.decode(printed).values()) == [{}, sick, {}, WORN_COUNTERS, HOPPER_COUNTERS]
 
 
+def test_reading_the_counters_learns_the_serials_too(library):
+    script = f"import hva.drivers.nvml as n; n.read_nvml_counters({ADDRESSES}); "
+    script += "print([label.serial for label in n.KNOWN_LABELS.values()])"
+    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | library, text=True)
+    assert printed == "['', '1654123000002']\n"
+
+
 def test_a_pair_is_rated_by_the_nvlinks_that_can_join_it(library):
     script = f"import hva.drivers.nvml as n; a = {ADDRESSES}; print(n.nvlink_between(*a[:2]), n.nvlink_between(*a[1:]))"
     script += "; print(n.nvlinks_to_all(a[0], a[1:2]), n.nvlinks_to_all(a[2], a[:2]))"

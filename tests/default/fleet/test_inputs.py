@@ -16,6 +16,7 @@ from hva.model.errors import UsageError
 from hva.model.result import Result
 from hva.model.settings import Config, Settings
 from hva.model.spec import CheckSpec
+from hva.placement.inventory import inventory_of
 from hva.placement.matching import match_rails
 from hva.runner.jobs import Runs
 from hva.runner.report import make_report
@@ -120,9 +121,16 @@ def test_odd_ones_out_are_folded():
         tree.put("/sys/module/amdgpu", version="6.8.5")
     trees[3].put(f"{trees[3].nics['mlx5_1'].folder}/net/eth1", mtu=1500)
     trees[4].port("mlx5_0", gids={slot + 4: gid for slot, gid in roce_gids("fd00::1").items()})
+    for number, tree in enumerate(trees):
+        tree.chassis(bios="1.9.0" if number == 1 else "1.10.2")
+        for gpu in tree.gpus:
+            tree.vbios(gpu, "113-M3000100-101" if number == 2 else "113-M3000100-102")
     layout = placed(*trees)
+    inventory = {facts.name: inventory_of(facts, {}) for facts in layout.facts.values()}
     layout.facts["n4"] = replace(layout.facts["n4"], runtime=replace(layout.facts["n4"].runtime, rocm_version="7.0"))
-    assert {odd.what: (odd.hosts, odd.value, odd.usual) for odd in outliers(layout)} == {
+    assert {odd.what: (odd.hosts, odd.value, odd.usual) for odd in outliers(layout, inventory)} == {
+        "the BIOS": ("n1", "1.9.0", "1.10.2"),
+        "the VBIOS": ("n2", "113-M3000100-101", "113-M3000100-102"),
         "the NIC driver": ("n0", "24.10", "25.01"),
         "the GPU driver": ("n[1-2]", "6.8.5", "6.10.5"),
         "the MTU": ("n3", "1500", "4200"),

@@ -10,6 +10,7 @@ from hva.machine.labels import parse_vpd
 from hva.model.facts import GpuRuntime, RuntimeGpu
 from hva.model.inventory import Card, Label, card_id
 from hva.placement.inventory import inventory_of
+from support.host import healthy, nvml_says
 from support.sysfs import Tree, node, nvidia_uuid, vpd
 
 
@@ -71,7 +72,7 @@ def test_a_vbios_that_the_driver_learns_during_the_run_is_listed():
     before = tree.facts()
     assert inventory_of(before, {}).cards[0].firmware == ""
     tree.vbios(gpu, "96.00.74.00.0d")
-    assert inventory_of(before, read_cards(tree.root(), before)).cards[0].firmware == "96.00.74.00.0d"
+    assert inventory_of(before, read_cards(tree.root(), before)).cards[0].firmware == "96.00.74.00.0D"
 
 
 @pytest.mark.parametrize(
@@ -126,3 +127,35 @@ def test_vpd_that_is_cut_short_gives_no_part_of_a_serial():
     whole = vpd(SN="MT2312X01234")
     assert {parse_vpd(whole[:length]).serial for length in range(len(whole))} == {"", "MT2312X01234"}
     assert parse_vpd(b"\xff" * 256) == Label()
+
+
+def test_a_run_lists_the_same_from_a_tree_and_from_its_snapshot(hva, tmp_path):
+    tree = healthy("nvidia", 2)
+    tree.chassis()
+    nic = tree.nics["mlx5_1"]
+    tree.name_slot("34", nic)
+    tree.put(nic.folder, vpd=vpd(PN="MCX75310AAS-NEAT", SN="MT2312X01234"))
+    tree.put(f"{nic.folder}/infiniband/mlx5_1/ports/1/counters", port_rcv_errors=9)
+    tree.firmware("mlx5_1", "28.39.1002")
+    nvml_says(tree, {0: {"serial": "1654123000002", "link_errors": {"NVLink replays": 2}}})
+    folder = tree.save(tmp_path / "tree")
+    assert hva("snapshot", "node.tar.gz", "--sysroot", folder).code == 0
+    flags = "--filter=host_has_what*", "--expect=fw>=28.43", "--set=rerun_failed=false"
+    live, saved = (hva("--sysroot", each, *flags).report for each in (folder, "node.tar.gz"))
+    host = saved["inventory"]["node1"]
+    assert (host, host["chassis_serial"]) == (live["inventory"]["node1"], "7XK2Q34")
+    assert (host["cards"][0]["serial"], host["cards"][0]["counters"]) == ("1654123000002", {"NVLink replays": 2})
+    assert host["cards"][3] == {
+        "kind": "nic",
+        "device": "mlx5_1",
+        "bdf": nic.bdf,
+        "model": "NVIDIA ConnectX-7 (MT_0000000834)",
+        "id": "a088:c203:0000:0001",
+        "serial": "MT2312X01234",
+        "part_number": "MCX75310AAS-NEAT",
+        "slot": "34",
+        "firmware": "28.39.1002",
+        "driver": "mlx5_core",
+        "counters": {"port_rcv_errors": 9},
+    }
+    assert saved["findings"][0]["serials"] == ["node1/mlx5_1: serial MT2312X01234, GUID a088:c203:0000:0001"]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hva.checks.host._versions import expected_cards, judge_versions, with_other_firmware
 from hva.checks.host.nvidia import MISMATCH_ERRORS, NOT_READY, cuda_failed_with
 from hva.kit.host import Damage, Machine, causes, host_check
 from hva.kit.host.fixture import RUNTIME
@@ -11,7 +12,9 @@ from hva.kit.needs import need
 from hva.kit.trial import Trial
 from hva.machine import cassini, kfd, nics, pci
 from hva.machine.files import ABSENT, Link
+from hva.machine.labels import DMI
 from hva.machine.pci import share_a_switch
+from hva.model.expectations import OF_CARDS
 from hva.model.providers import HOST_LOCAL_PROVIDERS
 from hva.model.spec import Unmet
 from hva.model.topology import PciGpu
@@ -182,10 +185,33 @@ def no_nics(machine: Machine) -> Damage | None:
     return Damage({nics.DEVICES: ABSENT, cassini.DEVICES: ABSENT}) if expect.get("nics") or expect.get("rate") else None
 
 
-@host_check("inventory", no_gpus, no_nics, needs=[EXPECTATIONS])
-def host_has_what_is_expected(machine: Machine) -> None:
-    """Comparing siblings can't show that a node has too few of everything, or that all its links are slow."""
+@causes("unexpected-firmware")
+def old_firmware(machine: Machine) -> Damage | None:
     expect = machine.config.expect
+    cards = [card for key in OF_CARDS if key in expect for card in expected_cards(machine, key)]
+    if cards:
+        return with_other_firmware(machine, cards[0])
+    return Damage({f"{DMI}/bios_version": "0.0.1"}) if "bios" in expect else None
+
+
+@causes("unexpected-version")
+def old_software(machine: Machine) -> Damage | None:
+    files = ["/proc/sys/kernel/osrelease", *(f"/sys/module/{gpu.driver}/version" for gpu in machine.gpus())]
+    runtime = replace(machine.facts.runtime, cuda_version="0.0.1", rocm_version="0.0.1")
+    damage = Damage(dict.fromkeys(files, "0.0.1"), answers={RUNTIME: runtime})
+    return damage if machine.config.expect.keys() & {"kernel", "driver", "cuda", "rocm"} else None
+
+
+@causes("version-unknown")
+def hidden_versions(machine: Machine) -> Damage | None:
+    damage = Damage(dict.fromkeys(("/proc/sys/kernel/osrelease", f"{DMI}/bios_version"), ABSENT))
+    return damage if machine.config.expect.keys() & {"kernel", "bios"} else None
+
+
+@host_check("inventory", no_gpus, no_nics, old_firmware, old_software, hidden_versions, needs=[EXPECTATIONS])
+def host_has_what_is_expected(machine: Machine) -> None:
+    """Comparing siblings can't show that a node has too few of everything, or that all its parts are slow or old."""
+    expect = machine.config.expected_counts
     present = [device for device in machine.devices if device.scope != "missing"]
     gpus = len({device.gpu.bdf if device.gpu else device.ordinal for device in present})
     if gpus < expect.get("gpus", 0):
@@ -205,4 +231,4 @@ def host_has_what_is_expected(machine: Machine) -> None:
         )
         details = "".join(f"; {rail} has {rail.port.rate or 'an unknown rate'}" for rail in slow)
         machine.error("fewer-than-expected", "NICs", summary + details)
-    machine.note(f"{gpus} GPU(s), {len(fast)} port(s)")
+    machine.note(", ".join((f"{gpus} GPU(s), {len(fast)} port(s)", *judge_versions(machine))))

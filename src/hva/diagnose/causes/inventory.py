@@ -77,4 +77,30 @@ CAUSES = (
         symptoms="Fewer GPUs, fewer ACTIVE ports or a lower rate than was ordered.",
         remedy="`hva topo` shows what the node has; repair what is absent or slow, or correct --expect",
     ),
+    Cause(
+        "unexpected-version",
+        "A driver, library or kernel is not the version that --expect says",
+        symptoms="Jobs fail or slow down only where they include a node that an update missed.",
+        remedy="install the expected version, or correct --expect",
+    ),
+    Cause(
+        "unexpected-firmware",
+        "A NIC, a GPU or the BIOS has other firmware than --expect says",
+        symptoms="A bug that was fixed comes back after a part or a board is replaced.",
+        remedy="flash the expected firmware and power-cycle the node, or correct --expect",
+    ),
+    Cause(
+        "version-unknown",
+        "A version that --expect names can't be read",
+        symptoms="The host lacks that part, its driver shows no version, or a snapshot doesn't hold it.",
+        remedy="run hva where it can see that part, or take the key out of --expect",
+        of_the_machine=False,
+    ),
+    Cause(
+        "firmware-differs",
+        "A NIC or GPU has other firmware than its siblings",
+        symptoms="One rail or one GPU behaves differently, often after a card was replaced.",
+        remedy="flash one firmware on all cards of this model and power-cycle the node; --expect fw= or vbios= "
+        "says which is right",
+    ),
 )

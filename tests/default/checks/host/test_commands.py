@@ -20,7 +20,8 @@ def findings(run):
 def test_every_fault_of_every_host_check_is_caught_on_a_saved_machine(hva, tmp_path):
     caught, untried, proven, unproven = set(), set(), set(), set()
     everything = (*HOST, "--expect", "gpus=4,rate=400")
-    machines = [(healthy(vendor, 4), everything) for vendor in ("amd", "nvidia")]
+    machines = [(healthy("amd", 4), everything)]
+    machines += [(healthy("nvidia", 4), (*everything, "--expect", "kernel>=5.4,fw=28.43.2566"))]
     machines += [(equip(cray_ex(), "nvidia"), ("--filter-category", "host/[ls][il][bi]*"))]
     machines += [(equip(on_ec2(one_efa(), "g6.8xlarge"), "nvidia"), ("--filter-category", "host/efa"))]
     for number, (machine, flags) in enumerate(machines):
