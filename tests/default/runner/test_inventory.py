@@ -144,7 +144,7 @@ def test_a_run_lists_the_same_from_a_tree_and_from_its_snapshot(hva, tmp_path):
     live, saved = (hva("--sysroot", each, *flags).report for each in (folder, "node.tar.gz"))
     host = saved["inventory"]["node1"]
     assert (host, host["chassis_serial"]) == (live["inventory"]["node1"], "7XK2Q34")
-    assert (host["cards"][0]["serial"], host["cards"][0]["counters"]) == ("1654123000002", {"NVLink replays": 2})
+    assert (host["cards"][0]["serial"], host["cards"][0]["counters"]["NVLink replays"]) == ("1654123000002", 2)
     assert host["cards"][3] == {
         "kind": "nic",
         "device": "mlx5_1",
@@ -156,6 +156,6 @@ def test_a_run_lists_the_same_from_a_tree_and_from_its_snapshot(hva, tmp_path):
         "slot": "34",
         "firmware": "28.39.1002",
         "driver": "mlx5_core",
-        "counters": {"port_rcv_errors": 9},
+        "counters": {f"AER correctable at {nic.bdf}": 2, "port_rcv_errors": 9},
     }
     assert saved["findings"][0]["serials"] == ["node1/mlx5_1: serial MT2312X01234, GUID a088:c203:0000:0001"]
