@@ -9,7 +9,7 @@ VM := $(BIN)/python scripts/rdma_vm
 NCCL := .cache/nccl/2.32.7
 OLDER_NCCL := .cache/nccl/2.28.9
 
-.PHONY: dist wheelhouse ptx run test test-opencl test-browser test-install test-toolchain test-gpu test-machines lint bench lock clean runtime tools toolchain
+.PHONY: bundle lock-bundle dist wheelhouse ptx run test test-opencl test-browser test-install test-toolchain test-gpu test-machines lint bench lock clean runtime tools toolchain
 .PHONY: evidence docs fuzz hooks test-docs test-proof kernels pin-kernels test-cluster run-rdma test-rdma vm-ready
 .PHONY: run-nccl test-nccl run-ofi test-ofi newer-libfabric
 
@@ -32,6 +32,7 @@ test-docs: tools
 	$(BIN)/pytest tests/docs $(SIDE_BY_SIDE) $(ARGS)
 
 test-install: tools
+	$(BIN)/python scripts/toolchain.py old-glibc
 	$(BIN)/pytest tests/install $(ARGS)
 
 test-toolchain: toolchain
@@ -48,6 +49,7 @@ test-machines: tools
 	HVA_TEST_MACHINES=$(MACHINES) $(BIN)/pytest tests/machines $(ARGS)
 
 test-cluster: tools
+	$(BIN)/python scripts/toolchain.py kubernetes openmpi
 	$(BIN)/python scripts/loopback_cluster.py $(BIN)/pytest tests/cluster $(ARGS)
 
 run-nccl: runtime $(NCCL)
@@ -94,6 +96,13 @@ lint: tools
 wheelhouse: runtime
 	$(BIN)/python -m pip wheel --quiet --constraint requirements.lock --no-build-isolation \
 		--wheel-dir $(WHEELHOUSE) '.$(EXTRAS)'
+
+# One archive for a cluster, with its own Python. Building it needs micromamba.
+bundle: runtime
+	$(BIN)/python scripts/bundle $(ARGS)
+
+lock-bundle: runtime
+	$(BIN)/python scripts/bundle --lock
 
 dist: runtime
 	$(BIN)/python -m hatchling build

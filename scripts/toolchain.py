@@ -1,10 +1,11 @@
 """Fetches the vendors' headers, compilers and runtimes that the toolchain lane tests against.
 
 Each part is pinned, and lands in a folder of .cache/toolchain. A part that is already there is left alone.
-With names of parts as arguments, it fetches only those.
+With names of parts as arguments, it fetches only those. The rigs of other lanes are fetched only by name.
 """
 
 import fcntl
+import platform
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CACHE = Path(__file__).resolve().parent.parent / ".cache/toolchain"
+CONDA_FORGE = "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,25 @@ class Wheel:
 
 
 @dataclass(frozen=True)
-class Conda:
-    """A conda-forge package, with all that it depends on."""
+class Installed:
+    """Wheels for this Python, with all that they depend on."""
 
     pin: str
 
     def fetch(self, destination: Path) -> None:
-        options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-        run("micromamba", "create", *options, "--prefix", str(destination), self.pin)
+        run(sys.executable, "-m", "pip", "install", "--quiet", "--target", destination, *self.pin.split())
+
+
+@dataclass(frozen=True)
+class Conda:
+    """conda-forge packages, with all that they depend on."""
+
+    pin: str
+    platform: str | None = None
+
+    def fetch(self, destination: Path) -> None:
+        options = ["--platform", self.platform] if self.platform else []
+        run("micromamba", "create", *CONDA_FORGE, *options, "--prefix", destination, *self.pin.split())
 
 
 PARTS = {
@@ -68,30 +81,40 @@ PARTS = {
     # The newest that conda-forge has with headers.
     "libfabric-headers": Conda("libfabric=1.22.0"),
 }
+RIGS = {
+    "kubernetes": Conda("kubernetes-server=1.34.3 etcd=3.4.16"),
+    "openmpi": Conda("openmpi=5.0.11"),
+    # The loader and libraries of RHEL 8, the oldest system that the bundle runs on.
+    "old-glibc": Conda(f"sysroot_linux-{platform.machine().removeprefix('x86_')}=2.28"),
+}
 
 
-def run(*command: str) -> None:
+def run(*command: str | Path) -> None:
     if not shutil.which(command[0]):
         sys.exit(f"toolchain: {command[0]} is not on PATH; install it and try again")
     if subprocess.run(command, check=False).returncode:
-        sys.exit(f"toolchain: this failed: {' '.join(command)}")
+        sys.exit(f"toolchain: this failed: {' '.join(map(str, command))}")
 
 
-def main() -> None:
+def fetch(name: str, part: Wheel | Installed | Conda) -> Path:
+    """Returns the part's folder, and fills it first unless it has that pin."""
     CACHE.mkdir(parents=True, exist_ok=True)
+    # The stamp is written last, so a fetch that was cut short starts again.
+    folder, stamp = CACHE.resolve() / name, CACHE / f"{name}.pin"
     with (CACHE / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for name in sys.argv[1:] or PARTS:
-            part = PARTS[name]
-            # The stamp is written last, so a fetch that was cut short starts again.
-            folder, stamp = CACHE / name, CACHE / f"{name}.pin"
-            if folder.is_dir() and stamp.exists() and stamp.read_text() == part.pin:
-                continue
-            print(f"toolchain: fetching {part.pin}", flush=True)
+        if not (folder.is_dir() and stamp.exists() and stamp.read_text() == part.pin):
+            print(f"toolchain: fetching {name}", flush=True)
             stamp.unlink(missing_ok=True)
             shutil.rmtree(folder, ignore_errors=True)
             part.fetch(folder)
             stamp.write_text(part.pin)
+    return folder
+
+
+def main() -> None:
+    for name in sys.argv[1:] or PARTS:
+        fetch(name, (PARTS | RIGS)[name])
 
 
 if __name__ == "__main__":

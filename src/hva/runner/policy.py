@@ -19,7 +19,9 @@ from hva.model.spec import CheckSpec
 from hva.runner.discover import look_up_symbols
 from hva.runner.state import Layout, Remarks, RunState
 
-SHIPPED = Path(__file__).parent.parent / "policy"
+# In the bundle it is a link to bin/policy, where a site may add files of its own.
+SHIPPED = (Path(__file__).parent.parent / "policy").resolve()
+_SHIPPED_FOR_ANY_NIC = "mi300", "mi350"
 
 
 class PolicyChoice(NamedTuple):
@@ -61,8 +63,9 @@ def platform_policy(environment: Environment, settings: Settings) -> Policy | No
     """Finds the most specific file. A shipped policy for the GPU alone serves any NIC, which a site's may not."""
     if settings.no_policy:
         return None
-    for_any_nic = SHIPPED / f"{environment.gpu_model}.csv"
-    return _first_of(platform_keys(environment)) or (_load(str(for_any_nic)) if for_any_nic.exists() else None)
+    for_gpu = SHIPPED / f"{environment.gpu_model}.csv"
+    serves = environment.gpu_model in _SHIPPED_FOR_ANY_NIC and os.path.lexists(for_gpu)
+    return _first_of(platform_keys(environment)) or (_load(str(for_gpu)) if serves else None)
 
 
 def platform_keys(environment: Environment) -> list[str]:
