@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from hva.measure.saved_runs import Key, MetricSummary, Reading, folded, readings
-from hva.measure.sides import Sides, hosts_of
+from hva.measure.sides import Side, Sides, hosts_of
 from hva.model.parts import Part
 
 # At most so many hosts' figures are folded into the baseline of a host that has none, which bounds each one's cost.
@@ -26,7 +26,7 @@ def figure_pairs(sides: Sides) -> list[Pair]:
     # A figure without a host is of a collective among all.
     own = {*sides.common, ""}
     before, after = ([each for run in runs for each in run if each.key.host in own] for runs in (earlier, later))
-    pairs = [*_own_pairs(before, after), *(_model_pairs(sides, earlier, later) if sides.new else ())]
+    pairs = [*_own_pairs(before, after, sides.after), *(_model_pairs(sides, earlier, later) if sides.new else ())]
     waived = {
         (entry.id, host)
         for run in sides.after.runs
@@ -42,13 +42,22 @@ def figure_pairs(sides: Sides) -> list[Pair]:
     ]
 
 
-def _own_pairs(earlier: list[Reading], later: list[Reading]) -> Iterator[Pair]:
+def _own_pairs(earlier: list[Reading], later: list[Reading], now: Side) -> Iterator[Pair]:
     before, after = folded(earlier), folded(later)
     yield from (Pair(key, before[key], figure) for key, figure in after.items() if key in before)
     lost = [key for key in dict.fromkeys(each.key for each in earlier) if key not in after]
     new = [key for key in dict.fromkeys(each.key for each in later) if key not in before]
-    # ROCm's suite names no device, a run may choose another, and of two hosts often only the first measures.
-    likenesses: tuple[Callable[[Key], Hashable], ...] = (lambda key: (key[:3], key.host), lambda key: key[:3])
+    entries = [(run, entry) for run in now.runs for entry in run.report.checks]
+    # A figure that was withheld is gone, whatever another part has gained.
+    withheld = {(entry.id, run.host_of(each.rank)) for run, entry in entries for each in entry.results if each.withheld}
+    yield from (Pair(key, before[key], None) for key in lost if (key.check, key.host) in withheld)
+    lost = [key for key in lost if (key.check, key.host) not in withheld]
+    # ROCm's suite names no device, and a run may choose another. Of two ranks, often only the first measures.
+    of_two = {entry.id for _, entry in entries if entry.topology == "two_node"}
+    likenesses: tuple[Callable[[Key], Hashable], ...] = (
+        lambda key: (key[:3], key.host),
+        lambda key: key[:3] if key.check in of_two else key,
+    )
     for likeness in likenesses:
         waiting: dict[Hashable, deque[Key]] = {}
         for key in lost:

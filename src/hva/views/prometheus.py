@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from hva.measure.by_part import Parts
 from hva.measure.outcomes import outcomes_of
 from hva.model.hosts import fold_hosts
+from hva.model.metric import Metric
 from hva.model.report import Report
 from hva.model.result import Finding
 from hva.views.burn import Figure, highest, lowest_under_load, mean_under_load
@@ -112,8 +113,11 @@ class _ReportCollector(Collector):
         yield _gauge("check_failed", "1 if the check failed the gate. One that didn't run has no series.", failed)
         yield _gauge("part_failed", "1 for each host or device that made a check fail the gate.", self._at_fault())
         yield _gauge("finding", "1 for each finding.", ((_finding_labels(each), 1) for each in report.findings))
+        figures = list(self._figures())
         for unit, (name, meaning, factor) in _UNITS.items():
-            yield _gauge(name, meaning, [(labels, median * factor) for labels, median in self._medians(unit)])
+            yield _gauge(name, meaning, ((where, each.median * factor) for where, each in figures if each.unit == unit))
+        others = (({**where, "unit": each.unit}, each.median) for where, each in figures if each.unit not in _UNITS)
+        yield _gauge("figure", "The median of a figure in any other unit.", others)
         swept = (
             ({"host": each.part.host, "device": each.part.device, "part": str(each.part)}, each.metric.median * 1e9)
             for each in self._parts.sweep_figures()
@@ -121,15 +125,14 @@ class _ReportCollector(Collector):
         yield _gauge("sweep_bandwidth_bytes_per_second", "A port's bandwidth in its slower direction.", swept)
         yield from (family for family in _burn_gauges(report) if family.samples)
 
-    def _medians(self, unit: str) -> Iterator[tuple[dict[str, str], float]]:
+    def _figures(self) -> Iterator[tuple[dict[str, str], Metric]]:
         for entry in self._report.tests:
             for result in entry.results:
-                where = {"check": entry.id, "rank": str(result.rank), "device": result.device}
+                slot = {"check": entry.id, "rank": str(result.rank), "device": result.device}
                 for metric in result.metrics:
-                    if metric.unit == unit:
-                        part = self._parts.measured_on(result, metric)
-                        place = {"host": self._parts.hosts_behind(part), "part": str(part)}
-                        yield {**where, **place, "metric": metric.name, "size": metric.size_label}, metric.median
+                    part = self._parts.measured_on(result, metric)
+                    place = {"host": self._parts.hosts_behind(part), "part": str(part)}
+                    yield {**slot, **place, "metric": metric.name, "size": metric.size_label}, metric
 
     def _at_fault(self) -> Iterator[tuple[dict[str, str], float]]:
         for entry in (entry for entry in self._report.checks if entry.gate_fail):

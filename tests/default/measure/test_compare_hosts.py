@@ -42,8 +42,8 @@ def alone(host, *results):
     return report(check(*results), hosts=(host,))
 
 
-def rates(*each, hosts=("a", "b")):
-    return report(check(*(result("pass", rank, "GPU 0", rate) for rank, rate in enumerate(each))), hosts=hosts)
+def rates(*each, hosts=("a", "b"), **more):
+    return report(check(*(result("pass", rank, "GPU 0", rate) for rank, rate in enumerate(each)), **more), hosts=hosts)
 
 
 def test_one_hosts_recovery_does_not_hide_anothers_failure():
@@ -96,9 +96,19 @@ def test_figures_join_by_host_whatever_the_ranks():
 
 
 def test_a_figure_that_another_part_now_measures_is_compared_and_says_so():
-    [row] = compared(rates(100, None), rates(50, None, hosts=("b", "a"))).rows
+    [row] = compared(rates(100, None), rates(50, None, hosts=("b", "a"), topology="two_node")).rows
     assert (row.verdict, row.note) == ("worse", f"the baseline is of {gpu('a', 0)}")
     assert regressed(*(alone("a", result("pass", 0, f"GPU {n}", 100)) for n in (0, 1))) == []
+
+
+def test_a_figure_that_one_part_gains_does_not_make_up_for_one_that_another_lost():
+    def busy(number):
+        return alone(
+            "a", result("pass", 0, f"GPU {number}", withheld=("busy",)), result("pass", 0, f"GPU {1 - number}", 9)
+        )
+
+    assert regressed(rates(9, None), rates(None, 9)) == [f"{gpu('a', 0)} gone"]
+    assert regressed(busy(1), busy(0)) == [f"{gpu('a', 0)} gone"]
 
 
 @pytest.mark.parametrize("host", ["golden", "a"])

@@ -22,8 +22,8 @@ RUN = report(
 )
 
 
-def labels(name, *keys):
-    families = {family.name: family.samples for family in text_string_to_metric_families(as_prometheus(RUN) + "\n")}
+def labels(name, *keys, run=RUN):
+    families = {family.name: family.samples for family in text_string_to_metric_families(as_prometheus(run) + "\n")}
     return [tuple(sample.labels[key] for key in keys) for sample in families[name]]
 
 
@@ -49,3 +49,8 @@ def test_a_series_has_the_host_and_the_part_beside_its_rank_and_device():
 def test_a_failure_and_a_finding_name_the_host_at_fault():
     assert labels("hva_part_failed", "check", "host", "part") == [("e", "n2", "n2/mlx5_0")]
     assert labels("hva_finding", "host") == [("n2",), ("n[1-2]",)]
+
+
+def test_a_figure_in_a_sites_own_unit_is_exported_too():
+    run = report(check(result("pass", 1, metrics=(Metric.of("reads", "IOPS", [9]),))))
+    assert labels("hva_figure", "host", "metric", "unit", run=run) == [("b", "reads", "IOPS")]
