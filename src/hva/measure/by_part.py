@@ -74,7 +74,8 @@ class Parts:
     def card(self, part: Part) -> Card | None:
         """Returns the card that a GPU, a partition, a NIC or a port is on."""
         cards = self.hosts[part.host].cards if part.host in self.hosts else ()
-        place = whole_card(self.plain(part))
+        # A NIC that has no RDMA device is listed under its address.
+        place = whole_card(self.plain(replace(part, kind="nic") if part.kind == "card" else part))
         return next((each for each in cards if whole_card(Part(each.kind, part.host, each.device)) == place), None)
 
     def figures(self, entry: Entry) -> Iterator[Figure]:

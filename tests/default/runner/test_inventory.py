@@ -156,6 +156,6 @@ def test_a_run_lists_the_same_from_a_tree_and_from_its_snapshot(hva, tmp_path):
         "slot": "34",
         "firmware": "28.39.1002",
         "driver": "mlx5_core",
-        "counters": {f"AER correctable at {nic.bdf}": 2, "port_rcv_errors": 9},
+        "counters": {f"AER correctable at {nic.bdf}": 2, "link_downed": 1, "port_rcv_errors": 9},
     }
     assert saved["findings"][0]["serials"] == ["node1/mlx5_1: serial MT2312X01234, GUID a088:c203:0000:0001"]
