@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from hva.kit.meter import Meter
     from hva.kit.patterns import POISON, Pattern
     from hva.kit.peer import Peer
+    from hva.kit.site import cause, has_program, need
     from hva.kit.verbs import Nic, read, send, write
     from hva.kit.world import HostWorld, World
+    from hva.model.metric import Receipt
     from hva.model.units import KiB, MiB
 
 __all__ = [
@@ -30,14 +32,18 @@ __all__ = [
     "Nic",
     "Pattern",
     "Peer",
+    "Receipt",
     "World",
+    "cause",
     "causes",
     "check",
     "drop",
     "fail",
     "falls_back",
     "flip_bit",
+    "has_program",
     "host_check",
+    "need",
     "read",
     "runs_on",
     "send",
@@ -48,6 +54,7 @@ __all__ = [
 ]
 _HOMES = (
     "drivers.call_hooks",
+    "kit.site",  # Before the modules that import the `need` of hva's own checks.
     "kit.check",
     "kit.faults",
     "kit.gpu",

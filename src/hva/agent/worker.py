@@ -34,6 +34,7 @@ from hva.kit.execute import execute
 from hva.kit.experiments import EXPERIMENT_BODIES
 from hva.kit.host.fixture import Machine, saved_runtime
 from hva.kit.host.questions import QUESTIONS
+from hva.kit.mistakes import site_failure
 from hva.kit.needs import NEEDS
 from hva.kit.outcomes import PartnerLost
 from hva.kit.trial import Death, Trial
@@ -148,14 +149,15 @@ class _Worker:
 
     def _do(self, job: Job) -> JobResult:
         task, link = job.task, _Link(self, job) if job.group_size > 1 else None
+        if isinstance(task, JudgeNeed) and task.name not in NEEDS:
+            return JobResult(job.number, self._lacks("need"))
         if not isinstance(task, RunCheck):
             answers = []
             trial = Trial("", self._settings, self._facts, job.slot, link)
             result = execute(lambda trial: answers.append(msgpack.encode(_answer(task, trial))), trial)
             return JobResult(job.number, result, b"".join(answers))
         if task.id not in REGISTRY:
-            reason = f"this host does not have the check: {self._load_error or 'it is not installed'}"
-            return JobResult(job.number, Result("fail", reason, failed_by="exception"))
+            return JobResult(job.number, self._lacks("check"))
         check = REGISTRY[task.id]
         if variables := dict((*check.spec.env, *task.env)):  # This worker is new, so no driver has read them yet.
             os.environ.update(variables)
@@ -179,6 +181,9 @@ class _Worker:
             return JobResult(job.number, result, msgpack.encode(injector.trace(with_leaks=True)))
         result = execute(check.body, trial)
         return JobResult(job.number, replace(result, libraries=mapped_libraries()) if result.metrics else result)
+
+    def _lacks(self, what: str) -> Result:
+        return site_failure(f"this host does not have the {what}: {self._load_error or 'it is not installed'}", [])
 
     def _flush_output(self) -> None:
         """Flushes the streams. Text left in a buffer would be kept with a later check, or lost."""

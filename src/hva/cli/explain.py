@@ -3,11 +3,10 @@
 from hva.cli import streams
 from hva.cli.flags import add_checks_flag, site_files
 from hva.cli.parser import Parser
-from hva.diagnose.table import causes_by_code
 from hva.launch.interrupts import interruptible
 from hva.model.errors import UsageError, near_misses
 from hva.model.settings import Settings
-from hva.runner.catalogue import describe_checks
+from hva.runner.catalogue import Catalogue, read_catalogue
 from hva.views.explanation import explain_cause, explain_check
 from hva.views.text import columns
 
@@ -21,17 +20,20 @@ Says what a check proves, or what a cause means and how to fix it.
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse(argv)
-    name, causes = arguments.name, causes_by_code()
+    name, catalogue = arguments.name, Catalogue([])
+    if name is not None or arguments.checks:
+        with interruptible() as loop:
+            catalogue = read_catalogue(loop, Settings(site_files=site_files(arguments.checks)))
+    checks, causes = {spec.id: spec for spec in catalogue.checks}, catalogue.causes
     if name is None:
         streams.emit("\n".join(columns([(cause.code, cause.title) for cause in causes.values()])))
         return 0
-    with interruptible() as loop:
-        catalogue = describe_checks(loop, Settings(site_files=site_files(arguments.checks)))
-    checks = {spec.id: spec for spec in catalogue}
     if name not in checks and name not in causes:
         hint = near_misses(name, [*checks, *causes]) or "; `hva --list` has the checks, and `hva explain` the causes"
-        raise UsageError(f"{name!r} is neither a check nor a cause{hint}")
-    streams.emit("\n".join(explain_check(checks[name]) if name in checks else explain_cause(causes[name], catalogue)))
+        where = "" if arguments.checks else " (for a site's own, give --checks FILE)"
+        raise UsageError(f"{name!r} is neither a check nor a cause{hint}{where}")
+    lines = explain_check(checks[name]) if name in checks else []
+    streams.emit("\n".join(lines + (explain_cause(causes[name], catalogue.checks) if name in causes else [])))
     return 0
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hva.diagnose.table import SITE_CODE_FAILED
 from hva.model.diagnosis import Observation, Seen
 from hva.model.parts import Part, path_between
 from hva.model.result import Result
@@ -119,6 +120,8 @@ class Case:
 def unstarted_case(spec: CheckSpec, unmet: Unmet, end: End) -> Case:
     """Returns the case of a check that could not start, about the one device whose need is broken."""
     uses = frozenset(spec.uses) & {"gpu", "nic"}
+    if unmet.cause == SITE_CODE_FAILED:
+        uses = frozenset()
     if len(uses) == 2:
         uses -= {"nic" if unmet.of_the_gpu else "gpu"}
     return Case(spec, uses.union(use for use in spec.uses if use == "ofi"), [unmet.as_result()], [end], unmet)

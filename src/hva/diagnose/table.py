@@ -6,8 +6,11 @@ from functools import cache
 from typing import NamedTuple
 
 from hva.diagnose import causes
+from hva.model.errors import near_misses
 from hva.model.parts import Part
 from hva.model.result import Evidence, Finding, Severity
+
+SITE_CODE_FAILED = "site-code-failed"
 
 
 class Cause(NamedTuple):
@@ -27,6 +30,10 @@ class Family(NamedTuple):
     causes: tuple[Cause, ...]
 
 
+# The site's own, in a process that has loaded its code. A finding carries all that others need of its cause.
+SITE_CAUSES: dict[str, Cause] = {}
+
+
 @cache
 def families() -> tuple[Family, ...]:
     """Returns a family for each module of `causes`."""
@@ -38,6 +45,14 @@ def families() -> tuple[Family, ...]:
 @cache
 def causes_by_code() -> dict[str, Cause]:
     return {cause.code: cause for family in families() for cause in family.causes}
+
+
+def cause_of(code: str) -> Cause:
+    """Returns a cause of hva's or of the site's. Raises ValueError for any other code."""
+    if isinstance(code, str) and (cause := causes_by_code().get(code) or SITE_CAUSES.get(code)):
+        return cause
+    hint = near_misses(str(code), [*SITE_CAUSES, *causes_by_code()]) or "."
+    raise ValueError(f'there is no cause {code!r:.80}{hint} Declare a new one at the top: cause(CODE, remedy="...")')
 
 
 def finding(
@@ -53,7 +68,7 @@ def finding(
 
     `summary` is what was seen here. `remedy` replaces the table's, where what was seen allows a more exact one.
     """
-    cause = causes_by_code()[code]
+    cause = cause_of(code)
     return Finding(
         part=str(part),
         parts=part.leaves,

@@ -9,7 +9,7 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from hva.diagnose.table import finding
+from hva.diagnose.table import SITE_CODE_FAILED, finding
 from hva.fleet.place import ports_of
 from hva.gate.judge import reduce_outcomes
 from hva.gate.plan import Step
@@ -152,7 +152,8 @@ def _judge(layout: Layout, step: Step, outcomes: Outcomes) -> dict[RankSlot, Res
         )
         for slot, own in zip(pair, outcomes[pair], strict=True):
             if slot in slots:
-                findings = (*failure.findings, found)
+                in_its_code = any(each.cause == SITE_CODE_FAILED for each in failure.findings)
+                findings = failure.findings if in_its_code else (*failure.findings, found)
                 results[slot] = replace(failure, rank=slot.rank, device=own.device, findings=findings)
     return results
 

@@ -13,6 +13,7 @@ from hva.inject.injector import Injector
 from hva.kit import patterns
 from hva.kit.binding import BoundFunction
 from hva.kit.gauge import Gauge
+from hva.kit.mistakes import SITE_FILES, Mistake, in_plain_words, places_of, site_failure
 from hva.kit.outcomes import ORACLES, fit, remember
 from hva.kit.strays import Strays
 from hva.kit.trial import Trial
@@ -33,7 +34,7 @@ def execute(body: Callable[[Trial], object], trial: Trial, injector: Injector | 
     function = body.function if isinstance(body, BoundFunction) else body
     strays = Strays(function, time.monotonic() + _WAITING_SHARE * trial.limit_s)
 
-    endings = [_ending_of(lambda: _expect_nothing_returned(body(trial)))]
+    endings = [_ending_of(lambda: _expect_nothing_returned(function, body(trial)))]
     # A call that has failed in a thread meanwhile is the cause of whatever the check saw next.
     if endings[0] and (early := [error for error in strays.errors if isinstance(error, DriverError)]):
         endings.insert(0, _reported(early[0], _STRAY))
@@ -53,7 +54,7 @@ def execute(body: Callable[[Trial], object], trial: Trial, injector: Injector | 
         duration_ms=round((time.perf_counter() - started) * 1000, 3),
         calls=tuple(CALL_HOOKS.calls),
         oracles=tuple(ORACLES),
-        findings=tuple(trial.findings),
+        findings=(*trial.findings, *result.findings),
         suspects=trial.suspects,
         gpus=tuple(trial.gpus),
         ports=tuple(trial.ports),
@@ -73,9 +74,9 @@ def _failure_by_findings(trial: Trial) -> Result | None:
     return Result("fail", f"{errors[0].part}: {errors[0].summary}{more}", failed_by="comparison")
 
 
-def _expect_nothing_returned(value: object) -> None:
+def _expect_nothing_returned(function: object, value: object) -> None:
     if value is not None:
-        raise TypeError(f"the check returned {value!r}; a check returns nothing, and fails by raising")
+        raise Mistake(function, f"the check returned {value!r}; a check returns nothing, and fails by raising")
 
 
 def _ending_of(step: Callable[[], object], context: str = "") -> Result | None:
@@ -89,5 +90,7 @@ def _ending_of(step: Callable[[], object], context: str = "") -> Result | None:
 def _reported(error: BaseException, context: str) -> Result:
     result = remember(error, context)
     if result.failed_by == "exception":
+        if places := places_of(error, SITE_FILES):
+            return site_failure(fit(context + in_plain_words(error)), places)
         traceback.print_exception(error, file=sys.__stderr__)
     return result

@@ -198,3 +198,11 @@ class Fixture:
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
+
+    @property
+    def device_name(self) -> str:
+        """Returns what findings and figures call the device that it stands for; empty if it stands for none."""
+        placement = self.trial.slot.placement
+        if self.part == "gpu":
+            return self.trial.facts.runtime.label(getattr(self, "ordinal", placement.gpu))
+        return str(getattr(self, "sysfs", placement.hca)) if self.part else ""

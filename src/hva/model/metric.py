@@ -1,6 +1,7 @@
 """A measured figure, and the receipt that says how it was got."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,11 +9,13 @@ from msgspec import Struct
 
 from hva.model.units import format_size
 
-# A GB is 1e9 bytes. A product of integers is counted in TFLOP/s too.
-Unit = Literal["GB/s", "TFLOP/s", "us/op"]
 # The GPUs of a collective: a host's, a host's through their NICs, or those of several hosts.
 Span = Literal["host", "nics", "cluster"]
 _DIGITS = 6
+# Whether higher is better. A GB is 1e9 bytes. A product of integers is counted in TFLOP/s too.
+_OWN_UNITS = {"GB/s": True, "TFLOP/s": True, "us/op": False}
+_RATE = re.compile(r".+/(s|sec)|[kmgt]?(bps|pps|iops|flops)", re.IGNORECASE)
+_TIME = re.compile(r"([nuµμm]?(s|sec|secs)|seconds)(/op)?")
 
 
 class Link(Struct, frozen=True, omit_defaults=True):
@@ -41,6 +44,11 @@ class Receipt(Struct, frozen=True, kw_only=True, omit_defaults=True):
     family: str = ""
     # Set for a collective. Its figure is the whole group's, and only the group's first rank reports it.
     span: Span | None = None
+
+    # Set for a site's figure, whose unit may be any.
+    higher_is_better: bool | None = None
+    # Each sample is another tool's summary of many operations, so a single one can be judged.
+    summary: bool = False
 
     # The comparison that passed after the last sample.
     oracle: str = ""
@@ -108,7 +116,13 @@ class Metric(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def higher_is_better(self) -> bool | None:
         """Tells whether a higher value is better; None for an unknown unit."""
-        return {"GB/s": True, "TFLOP/s": True, "us/op": False}.get(self.unit)
+        told = self.receipt.higher_is_better if self.receipt else None
+        return _OWN_UNITS.get(self.unit) if told is None else told
+
+
+def higher_is_better(unit: str) -> bool | None:
+    """Returns True for a rate, False for a time, and None for any other unit."""
+    return True if _RATE.fullmatch(unit) else False if _TIME.fullmatch(unit) else None
 
 
 def is_measurement(value: float) -> bool:

@@ -79,12 +79,14 @@ def combination(devices: Iterable[Part]) -> Part:
 def device_part(host: str, name: str, otherwise: PartKind = "nic") -> Part:
     """Returns the part for a device name in the public format: a result's or a receipt's `device`, or a site's own.
 
-    The forms are `GPU 0`, `NIC 0000:3b:00.0`, several joined by `+`, `to` or `->`, and none for the host itself.
-    Any other name is of the kind `otherwise`.
+    The forms are `GPU 0`, `NIC 0000:3b:00.0`, `device nvme0` for any other component, several joined by `+`, `to`
+    or `->`, and none for the host itself. Any other name is of the kind `otherwise`.
     """
     names = re.split(r" \+ | (?:to|->) (?=GPU )", name)
     if names[1:]:
         return Part("combination", host, name, members=tuple(device_part(host, each, otherwise) for each in names))
     if match := re.fullmatch(r"(GPU|NIC) ([0-9a-fA-F:.]+)", name):
         return Part("gpu" if match[1] == "GPU" else "card", host, match[2])
+    if name.startswith("device "):
+        return Part("component", host, name.removeprefix("device "))
     return Part(otherwise if name else "host", host, name)

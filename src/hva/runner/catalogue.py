@@ -10,6 +10,7 @@ from hva.agent import catalogue, processes
 from hva.agent.channel import Channel
 from hva.agent.loop import Loop
 from hva.diagnose.limits import slow_start
+from hva.diagnose.table import SITE_CAUSES, Cause, causes_by_code
 from hva.kit.check import REGISTRY
 from hva.launch.agents import await_end, fork_agent
 from hva.launch.interrupts import raise_if_interrupted
@@ -18,17 +19,31 @@ from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 
 
-class _Loading(Struct):
+class Catalogue(Struct, tag=True):
+    checks: list[CheckSpec]
+    site_causes: tuple[Cause, ...] = ()
+
+    @property
+    def causes(self) -> dict[str, Cause]:
+        """Returns hva's causes and then the site's, by code."""
+        return causes_by_code() | {cause.code: cause for cause in self.site_causes}
+
+
+class _Loading(Struct, tag=True):
     """Site code is about to run."""
 
     source: str
 
 
 # The last is the checks, or why they can't be had.
-_Message = _Loading | list[CheckSpec] | str
+_Message = _Loading | Catalogue | str
 
 
 def describe_checks(loop: Loop, settings: Settings) -> list[CheckSpec]:
+    return read_catalogue(loop, settings).checks
+
+
+def read_catalogue(loop: Loop, settings: Settings) -> Catalogue:
     """Raises UsageError for a site file or an entry point that doesn't load, and LaunchError if hva itself doesn't."""
     catalogue.load_builtin()  # Here, so that every process forked from now on has them.
     heard: list[_Message] = [_Loading("")]
@@ -52,8 +67,8 @@ def describe_checks(loop: Loop, settings: Settings) -> list[CheckSpec]:
             raise LoadError(f"{source}: did not finish loading in {limit:g} s (probe_timeout_s)")
         case str(problem):
             raise UsageError(problem)
-        case specs:
-            return specs
+        case described:
+            return described
 
 
 def _guard(settings: Settings, descriptors: tuple[int, int]) -> None:
@@ -77,6 +92,6 @@ def _describe(settings: Settings, descriptors: tuple[int, int]) -> None:
 
     try:
         catalogue.load_site(settings.site_files, lambda source: tell(_Loading(source)))
-        tell([check.spec for check in REGISTRY.values()])
+        tell(Catalogue([check.spec for check in REGISTRY.values()], tuple(SITE_CAUSES.values())))
     except UsageError as error:
         tell(str(error))

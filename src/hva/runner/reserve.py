@@ -16,10 +16,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from hva.agent.loop import Loop
-from hva.diagnose.table import finding
+from hva.diagnose.table import SITE_CODE_FAILED, finding
 from hva.gate.devices import busy_slots, gpus_used, locks_for, nics_used
 from hva.gate.plan import slots_for
 from hva.kit.host.fixture import NEEDS_LIVE_MACHINE
+from hva.kit.needs import NEEDS
 from hva.launch.interrupts import raise_if_interrupted
 from hva.launch.session import Session
 from hva.model.errors import DeviceInUseError
@@ -198,6 +199,13 @@ def _job(session: Session, host: str, task: Claim | ReadOccupancy) -> Job:
     return Job(RankSlot(rank=0, host=host, worker_index=0), task, session.settings.config.probe_timeout_s, "new")
 
 
+def _unjudged(task: JudgeNeed, failure: Result) -> Unmet:
+    """Returns the need whose judge has failed. The launcher has loaded only hva's own needs."""
+    unmet = Unmet.from_failure(f"asking for {task.name}", failure, of_the_gpu=task.of_the_gpu)
+    of_the_site = failure.origin == "hva" and task.name not in NEEDS
+    return replace(unmet, cause=SITE_CODE_FAILED) if of_the_site else unmet
+
+
 class Needs:
     """Judges needs on the workers, each at most once on a slot."""
 
@@ -215,11 +223,7 @@ class Needs:
             new = [slot for slot in hopeful if (name, slot) not in self._judged]
             task = JudgeNeed(name, name in gpu_needs)
             for slot, answer in zip(new, ask_slots(self._session, new, task, Unmet | None), strict=True):
-                self._judged[name, slot] = (
-                    Unmet.from_failure(f"asking for {name}", answer, of_the_gpu=task.of_the_gpu)
-                    if isinstance(answer, Result)
-                    else answer
-                )
+                self._judged[name, slot] = _unjudged(task, answer) if isinstance(answer, Result) else answer
             unmet.update({slot: lack for slot in hopeful if (lack := self._judged[name, slot])})
         return unmet
 

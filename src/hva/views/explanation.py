@@ -43,7 +43,7 @@ def explain_cause(cause: Cause, catalogue: Sequence[CheckSpec]) -> list[str]:
     rules = [": ".join(filter(None, _terms(rule))) for rule in ALL_RULES if rule.cause == cause.code]
     return [
         f"{cause.code}: {cause.title}",
-        *_field("symptoms", [cause.symptoms]),
+        *_field("symptoms", [cause.symptoms] if cause.symptoms else []),
         *_field("remedy", [cause.remedy]),
         *_field("checks", finders),
         *_field("rules", rules),

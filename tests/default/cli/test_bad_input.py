@@ -71,7 +71,7 @@ def test_a_bad_policy(hva):
         (IMPORT + "raise SystemExit(0)\n", "site.py:2: SystemExit"),
         ("import os\nos._exit(0)\n", "site.py: ended the process"),
         (IMPORT, "site.py: declares no check"),
-        (IMPORT + "@check\ndef f(): ...\n", "site.py:2: TypeError"),
+        (IMPORT + "@check\ndef f(): ...\n", "site.py:2: check(): it needs parentheses"),
         (IMPORT + "@check('syn_pass', category='site/x')\ndef f(): ...\n", "already is a check"),
         (IMPORT + "@check('a,b', category='site/x')\ndef f(): ...\n", "a check's id"),
         (IMPORT + "@check(category='site/x')\ndef f(gpu): ...\n", "parameter 'gpu'"),
@@ -98,7 +98,9 @@ def test_a_checks_file_is_decoded_as_python_decodes_it(hva):
     assert hva("--checks", "site.py", "--filter", "word").checks["word"]["results"][0]["output"] == ascii("ош")
 
 
-@pytest.mark.parametrize("data", [IMPORT.encode("utf-16"), b"\n\n# Gr\xf6\xdfe\n", b"# coding: unheard-of\n"])
-def test_a_checks_file_that_python_cannot_decode(hva, data):
+@pytest.mark.parametrize(
+    ("data", "line"), [(IMPORT.encode("utf-16"), 1), (b"\n\n# Gr\xf6\xdfe\n", 3), (b"# coding: unheard-of\n", 1)]
+)
+def test_a_checks_file_that_python_cannot_decode(hva, data, line):
     (hva.folder / "site.py").write_bytes(data)
-    assert_refused(hva("--checks", "site.py"), "site.py: Python can't decode it", "UTF-8")
+    assert_refused(hva("--checks", "site.py"), f"site.py:{line}: Python can't decode it", "UTF-8")

@@ -85,7 +85,7 @@ SOURCE = """
 ENDINGS = {
     "mismatches": "child 1: wrong data",
     "refused": "child 1: cuMemFree_v2(8) failed with CUDA_ERROR_INVALID_VALUE",
-    "raises": "child 1: KeyError: 'key'",
+    "raises": "child 1: site.py:41: KeyError: 'key'",
     "crashes": "child 1 died of SIGSEGV in someCall",
     "exits": "child 1 exited with code 0 in someCall",
     "starves": "child 1: it still waits for a value",

@@ -16,7 +16,7 @@ SITE = """
     from hva.kit import meter as meter_module
     from hva.model.metric import Link, Receipt
 
-    meter_module._describe_devices = lambda trial: {"model": "X", "device": f"GPU {trial.slot.placement.gpu}"}
+    meter_module._describe_devices = lambda trial, *devices: {"model": "X", "device": f"GPU {trial.slot.placement.gpu}"}
 
     @check(category="site/speed", scope="gpu")
     def copies(gpu: Gpu, meter: Meter):
@@ -34,7 +34,7 @@ SITE = """
 
     @check(category="site/speed")
     def unverified(meter: Meter):
-        meter.record("fast", "GB/s", [1], Receipt())
+        with meter.once("fast"): ...
 """
 
 
@@ -107,7 +107,8 @@ def test_repeated_runs_pool_their_samples(hva):
 def test_a_check_that_fails_anywhere_or_verifies_nothing_has_no_number(site):
     assert site.checks["fails_on_one_gpu"]["status"] == "fail"
     assert '"fast' not in (site.folder / "report.json").read_text()
-    assert "withheld: unverified: no comparison passed after fast was measured" in site.lines
+    advice = "compare the data, or call meter.verified(what)"
+    assert f"withheld: unverified: no comparison passed after fast was measured; {advice}" in site.lines
 
 
 def test_the_csv_has_a_row_for_each_metric_and_no_formula(site):

@@ -73,7 +73,7 @@ def run(tmp_path_factory):
     [
         r"\[ PROVEN  \] sound  \(caught drop\(copy\), fail\(copy\), stall\(copy\)\)\n +untried .*no unicorn",
         r"\[  FAIL   \] blind .*\n +survived +drop\(copy\): the check did not fail",
-        r"\[  FAIL   \] trips_instead_of_comparing .*\n +survived .*not by a comparison: KeyError",
+        r"\[  FAIL   \] trips_instead_of_comparing .*\n +survived .*not by a comparison: site.py:\d+: KeyError",
         r"\[  FAIL   \] second_call_never_made .*\n +never fired",
         r"\[  FAIL   \] effect_the_driver_lacks .*\n +never fired",
         r"\[  FAIL   \] spared .*\n +never fired",

@@ -110,7 +110,7 @@ def test_one_rank_is_a_world_too(tmp_path):
         ("first_killed", 0, "the worker died of SIGKILL"),
         ("hangs", 2, "timeout after 1 s"),
         ("frozen_while_it_waits", 3, "timeout after 1 s: its process is frozen"),
-        ("too_large", 1, "ValueError: a message between ranks is over the limit of 63 MiB"),
+        ("too_large", 1, "site.py:58: a message between ranks is over the limit of 63 MiB"),
     ],
 )
 def test_the_others_are_released_and_name_the_rank(run, name, culprit, reason):

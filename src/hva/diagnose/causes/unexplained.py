@@ -11,6 +11,14 @@ CAUSES = (
         remedy="fix what the message names; `hva --filter-category 'host/*'` and dmesg may say more",
     ),
     Cause(
+        "site-code-failed",
+        "A site's own check or need has ended with an error",
+        symptoms="A check of a `--checks` file or an installed package fails, and its reason gives a file and a line.",
+        remedy="mend the site's code, or install what it lacks on that host; the machine was not judged. To blame "
+        "the machine, a check uses `assert` or `machine.error`",
+        of_the_machine=False,
+    ),
+    Cause(
         "unknown",
         "The cause is unknown",
         symptoms="A check fails, and the simpler work that hva then tries succeeds.",

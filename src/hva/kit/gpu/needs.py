@@ -21,6 +21,8 @@ _FEATURES = {
 
 def runs_on(*apis: Api) -> Need:
     """Requires one of these back ends, real or simulated."""
+    if not apis or not all(isinstance(api, str) and api in _NAMES for api in apis):
+        raise ValueError(f"runs_on takes one or more of {', '.join(map(repr, _NAMES))}, not {apis!r}")
 
     @need(f"gpu.api.{'|'.join(apis)}", apis=apis)
     def judge(gpu: Gpu, apis: tuple[Api, ...]) -> Unmet | None:

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast, get_args
 
 import msgspec
 from msgspec.structs import replace
 
 from hva.diagnose.table import finding
 from hva.drivers.call_hooks import falls_back
+from hva.files.storage import valid_utf8
 from hva.inject.injector import active_injector
+from hva.kit.binding import explains_arguments
 from hva.kit.outcomes import NotCovered
 from hva.kit.trial import Fixture, Trial
 from hva.machine import pci
@@ -21,7 +23,7 @@ from hva.machine.topology import read_topology
 from hva.model.errors import UsageError
 from hva.model.facts import GpuRuntime, HostFacts
 from hva.model.parts import Part, device_part
-from hva.model.result import Evidence
+from hva.model.result import Evidence, Severity
 from hva.model.settings import Config
 from hva.model.spec import Unmet
 from hva.model.topology import PciGpu, RdmaNic
@@ -30,8 +32,9 @@ from hva.placement.rails import Fabric, fabric_of
 from hva.placement.scope import Device, devices_of, expected_runtime
 
 T = TypeVar("T")
-# What a check may report on: a device, the name of any other part of the host, or None for the host itself.
-Subject = Part | PciGpu | RdmaNic | NicPort | str | None
+# What a check may report on: a device or its fixture, the name of any other part, or None for the host itself.
+Subject = Part | PciGpu | RdmaNic | NicPort | Fixture | str | None
+_USAGE = 'machine.{}("scratch-full", None, "what was seen"), where None is the host'
 
 
 @dataclass(frozen=True)
@@ -161,10 +164,12 @@ class Machine(Fixture):
             more = f" and {len(names) - 1} more" if names[1:] else ""
             raise NotCovered(f"{what} is unknown for {names[0]}{more}")
 
+    @explains_arguments(_USAGE.format("error"))
     def error(self, cause: str, part: Subject, summary: str, evidence: Evidence = "static") -> None:
         """Reports a part as surely broken, which fails the check. With no part, it is the host itself."""
         self.report(cause, part, summary, evidence, sure=True)
 
+    @explains_arguments(_USAGE.format("warn"))
     def warn(self, cause: str, part: Subject, summary: str, evidence: Evidence = "static") -> None:
         self.report(cause, part, summary, evidence, sure=False)
 
@@ -182,11 +187,13 @@ class Machine(Fixture):
 
         `remedy` replaces the cause's own, where what was seen allows a more exact one.
         """
-        self.trial.findings.append(
-            finding(
-                cause, self.part_of(part), summary, evidence, severity="error" if sure else "warning", remedy=remedy
-            )
-        )
+        if not isinstance(summary, str) or evidence not in get_args(Evidence):
+            raise TypeError(f"a finding's summary is text, and its evidence one of {get_args(Evidence)}")
+        if isinstance(part, Fixture) and part.part and evidence == "static":
+            evidence = "observed"
+        severity: Severity = "error" if sure else "warning"
+        found = finding(cause, self.part_of(part), valid_utf8(summary), evidence, severity=severity, remedy=remedy)
+        self.trial.findings.append(found)
 
     def part_of(self, subject: Subject) -> Part:
         host = self.facts.name
@@ -199,6 +206,8 @@ class Machine(Fixture):
                 return Part("nic", host, subject.name)
             case NicPort():
                 return Part("nic", host, str(subject))
+            case Fixture():
+                return device_part(host, subject.device_name)
         name = str(subject or "")
         return device_part(host, name, "nic" if self.facts.topology.nic(name.partition(":")[0]) else "component")
 
