@@ -12,6 +12,7 @@ COMMANDS = {
     "snapshot": "save the files that hva reads, to replay this machine with --sysroot",
     "summarize": "show a saved report in brief, or in another format",
     "compare": "show the metrics of saved reports, or what changed since a baseline",
+    "history": "follow each part over saved reports: what keeps failing, slows down or gathers errors",
     "ab": "measure two environments against each other, in interleaved pairs",
     "policy": "draft a policy from discovery runs",
     "prove": "show that each check fails under the faults that it declares",

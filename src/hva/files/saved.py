@@ -15,13 +15,17 @@ from hva.model.report import SCHEMA_VERSION, Report
 from hva.model.result import Finding, Result
 from hva.model.units import GiB
 
-_LIMIT = 1 * GiB
+REPORT_LIMIT = 1 * GiB
 _VERSION = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})(?:\.[0-9]+)*")
 
 
 def read_report(path: str) -> Report:
     """Raises UsageError, with the file and the cause, for anything but a whole report of a schema that we know."""
-    document = _parse(decode_text(read_input(path, "report", _LIMIT), path), path)
+    return parse_report(read_input(path, "report", REPORT_LIMIT), path)
+
+
+def parse_report(data: bytes, path: str) -> Report:
+    document = _parse(decode_text(data, path), path)
     if not isinstance(document, dict) or None in (document.get("schema_version"), document.get("tests")):
         raise UsageError(f"{path}: not a report of hva or of ROCm's suite: it needs `schema_version` and `tests`")
     version = str(document["schema_version"])
@@ -38,10 +42,10 @@ def read_report(path: str) -> Report:
         if entry.id in seen:
             raise UsageError(f"{path}: not a valid report: it lists {entry.id} twice")
         seen.add(entry.id)
-    return _with_parts(report)
+    return with_typed_parts(report)
 
 
-def _with_parts(report: Report) -> Report:
+def with_typed_parts(report: Report) -> Report:
     """Gives `parts` to the findings of a report that was saved before they had any."""
     hosts = {*report.launch.hosts, *(node.host for node in report.nodes)}
 

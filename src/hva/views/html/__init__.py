@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from hva.model.hosts import fold_hosts
 from hva.model.report import Report
@@ -22,16 +22,8 @@ MOST_FINDINGS = 200
 
 
 def as_html(report: Report) -> str:
-    templates = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=StrictUndefined,
-        finalize=_printable,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     marks = Marks(report)
-    return templates.get_template("page.html").render(
+    return template("page.html").render(
         report=report,
         hosts=fold_hosts(node.host for node in report.nodes),
         notices=notices(report),
@@ -49,6 +41,18 @@ def as_html(report: Report) -> str:
         MOST_RESULTS=MOST_RESULTS,
         MOST_FINDINGS=MOST_FINDINGS,
     )
+
+
+def template(name: str) -> Template:
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template(name)
 
 
 def _printable(value: object) -> object:

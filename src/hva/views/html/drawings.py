@@ -91,7 +91,7 @@ def _chart(title: str, series: dict[str, list[Metric]]) -> Chart:
     metrics = [metric for each in series.values() for metric in each]
     sizes = sorted({metric.size or 1 for metric in metrics})
     link, stand_in = _link_of(metrics), receipt_of(metrics[0]).stand_in
-    step, top = _scale(max(*(metric.median for metric in metrics), link.rate if link else 0))
+    step, top = round_scale(max(*(metric.median for metric in metrics), link.rate if link else 0))
 
     def x(size: int) -> float:
         return WIDTH * math.log(size / sizes[0]) / (math.log(sizes[-1] / sizes[0]) or 1)
@@ -120,7 +120,7 @@ def _link_of(metrics: list[Metric]) -> Link | None:
     return next((link for link in links if link and is_measurement(link.rate)), None)
 
 
-def _scale(highest: float) -> tuple[float, float]:
+def round_scale(highest: float) -> tuple[float, float]:
     """Returns a round step, and the first multiple of it that leaves room above `highest`."""
     magnitude = 10 ** math.floor(math.log10(highest / 4))
     step = next(factor * magnitude for factor in (1, 2, 5, 10) if highest / (factor * magnitude) <= 5)

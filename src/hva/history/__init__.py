@@ -1,0 +1,1 @@
+"""Follows each part over saved reports."""

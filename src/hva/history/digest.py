@@ -1,0 +1,287 @@
+"""Takes from a report only what a history needs. Most of a report's bytes are passes, which are never decoded."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct, field
+from msgspec.structs import replace
+
+from hva.files.saved import parse_report, with_typed_parts
+from hva.history.blame import Blame, blame_in
+from hva.measure import perf_keys
+from hva.measure.by_part import RANK, SWEEP_BANDWIDTH, Parts, whole_card
+from hva.model.environment import Environment, unpack_nodes
+from hva.model.errors import UsageError
+from hva.model.facts import Placement
+from hva.model.fleet import HOST_MEMORY_CHECK, PAIR_CHECKS, SweepFigures
+from hva.model.inventory import Inventory
+from hva.model.parts import Part
+from hva.model.report import (
+    SCHEMA_VERSION,
+    VERDICT_ID,
+    Entry,
+    Harness,
+    Launch,
+    Node,
+    PerfValue,
+    Report,
+    Status,
+    Summary,
+)
+from hva.model.result import Finding, Result
+from hva.model.settings import CheckClass
+
+# Whole cards, or other parts without members.
+Place = tuple[Part, ...]
+RATES, TIMES = ("GB/s", "TFLOP/s"), ("us/op",)
+
+
+class Quantity(NamedTuple):
+    """What a figure measures. Only the figures of one quantity are compared."""
+
+    check: str
+    name: str
+    size: int | None
+    unit: str
+    stand_in: str
+    # The same name may stand for another method in ROCm's suite, or with a CPU device's threads kept together.
+    method: Literal["", "flat", "one CPU"] = ""
+
+
+class Digest(NamedTuple):
+    started: str | None
+    stopped: str | None
+    simulated: bool
+    hosts: Inventory
+    # The checks that ran.
+    checks: frozenset[str]
+    blame: list[Blame]
+    figures: list[tuple[Quantity, Place, float]]
+    # With the rest, it tells two runs from two copies of one.
+    durations: tuple[object, ...]
+
+
+class _Receipt(Struct, gc=False):
+    device: str = ""
+    span: str | None = None
+    stand_in: str = ""
+    one_cpu: bool = False
+
+
+class _Metric(Struct, gc=False):
+    name: str
+    unit: str
+    median: float | None
+    size: int | None = None
+    receipt: _Receipt | None = None
+
+
+class _Measured(Struct, gc=False):
+    rank: int = 0
+    device: str = ""
+    metrics: tuple[_Metric, ...] = ()
+
+
+class _Row(Struct, gc=False, kw_only=True):
+    id: str
+    category: str
+    check_class: CheckClass = field(name="class")
+    topology: Literal["single", "two_node"]
+    status: Status
+    reason: str | None = None
+    note: str | None = None
+    synth: str | None = None
+    duration_ms: float | None = None
+    gate_fail: bool = False
+    waived: bool = False
+    reduced_from: Raw = Raw(b"{}")
+    perf: Raw = Raw(b"{}")
+    results: Raw = Raw(b"[]")
+
+
+class _Node(Struct, gc=False):
+    host: str
+    rank: int
+    environment: int | Environment
+    topology: Placement
+
+
+class _Document(Struct, kw_only=True):
+    schema_version: str
+    harness: Harness
+    launch: Launch
+    summary: Summary
+    tests: list[_Row]
+    started: str | None = None
+    stopped: str | None = None
+    duration_s: float | None = None
+    seed: int | None = None
+    simulated: bool = False
+    findings: tuple[Finding, ...] = ()
+    fleet: SweepFigures | None = None
+    sweep: SweepFigures | None = None
+    inventory: Inventory = {}
+    nodes: list[_Node] = []
+    environments: list[Environment] = []
+    device_ids: dict[str, object] = {}
+
+
+_DOCUMENT = msgspec.json.Decoder(_Document)
+_RESULTS = msgspec.json.Decoder(tuple[Result, ...])
+_MEASURED = msgspec.json.Decoder(tuple[_Measured, ...])
+_PERF = msgspec.json.Decoder(dict[str, PerfValue])
+_BY_RANK = msgspec.json.Decoder(dict[str, str])
+
+
+class Digester:
+    """Keeps the parts that it has named, since a fleet's reports repeat them."""
+
+    def __init__(self) -> None:
+        self._places: dict[object, dict[str, Place]] = {}
+
+    def digest(self, data: bytes, path: str) -> Digest:
+        """Raises UsageError for what is no report. Only what the fast reader refuses goes through the careful one."""
+        try:
+            if (document := _DOCUMENT.decode(data)).schema_version == SCHEMA_VERSION:
+                return self._digest(document)
+        except (ValueError, RecursionError):
+            pass
+        mended = msgspec.json.encode(parse_report(data, path))
+        try:
+            return self._digest(_DOCUMENT.decode(mended))
+        except ValueError as error:
+            raise UsageError(f"{path}: not a valid report: {error}") from None
+
+    def _digest(self, document: _Document) -> Digest:
+        nodes = _nodes_of(document)
+        rows = [row for row in document.tests if row.status in ("pass", "fail") and row.id != VERDICT_ID]
+        failed = (_entry(row, nodes) for row in rows if row.status == "fail")
+        report = Report(
+            harness=document.harness,
+            mode="gate",
+            filtered=False,
+            launch=document.launch,
+            summary=document.summary,
+            findings=document.findings,
+            inventory=document.inventory,
+            nodes=tuple(nodes.values()),
+            tests=tuple(entry for entry in failed if entry.results),
+        )
+        parts = Parts(with_typed_parts(report))
+        ran = [row.id for row in rows if row.synth != "missing"] + [entry.id for entry in report.tests]
+        return Digest(
+            document.started,
+            document.stopped,
+            document.simulated,
+            parts.hosts,
+            frozenset(ran),
+            blame_in(parts),
+            list(self._figures(document, parts, nodes)),
+            (document.seed, document.duration_s, *(row.duration_ms for row in rows)),
+        )
+
+    def _figures(
+        self, document: _Document, parts: Parts, nodes: dict[int, Node]
+    ) -> Iterator[tuple[Quantity, Place, float]]:
+        """Yields the most telling size of each metric: the largest of a rate, and the smallest of a time."""
+        known: dict[str, dict[str, Place]] = {}
+
+        def place_of(rank: int, device: str) -> Place:
+            host = nodes[rank].host
+            if (places := known.get(host)) is None:
+                addresses = tuple((gpu.hip_ordinal, gpu.bdf) for gpu in nodes[rank].environment.gpu_devices)
+                places = known[host] = self._places.setdefault((host, addresses), {})
+            if (place := places.get(device)) is None:
+                place = places[device] = tuple(map(whole_card, parts.named(rank, device).leaves))
+            return place
+
+        sweep = document.fleet or document.sweep or SweepFigures()
+        ranks = {node.host: rank for rank, node in nodes.items()}
+        for host in filter(ranks.__contains__, sweep.bandwidth):
+            listed = nodes[ranks[host]].environment.rdma_devices
+            software = {nic.device for nic in listed if not nic.bdf or nic.provider == "tcp"}
+            for nic, rate in sweep.bandwidth[host].items():
+                stand_in = "a software NIC" if nic.partition(":")[0] in software else ""
+                quantity = _quantity(HOST_MEMORY_CHECK, SWEEP_BANDWIDTH, None, "GB/s", stand_in)
+                yield quantity, place_of(ranks[host], nic), rate
+        for row in document.tests:
+            # A pair's own figure may be its partner's fault. The sweep's is not.
+            if len(row.perf) <= len(b"null") or row.status != "pass" or (sweep.bandwidth and row.id in PAIR_CHECKS):
+                continue
+            own = [result for result in _MEASURED.decode(row.results) if result.metrics]
+            for result in own or _from_flat_keys(row, nodes):
+                for metric in _telling(result.metrics) if result.rank in nodes else ():
+                    receipt, name = metric.receipt or _Receipt(), metric.name
+                    if receipt.span == "cluster":
+                        place: Place = (Part("fabric", device=receipt.device),)
+                    elif receipt.span:
+                        place, name = place_of(result.rank, ""), f"{name} of {receipt.device}"
+                    else:
+                        place = place_of(result.rank, receipt.device or result.device)
+                    stand_in = receipt.stand_in or ("the simulator" if document.simulated and not own else "")
+                    method = "flat" if not own else "one CPU" if receipt.one_cpu else ""
+                    yield _quantity(row.id, name, metric.size, metric.unit, stand_in, method), place, metric.median or 0
+
+
+_quantity = lru_cache(maxsize=4096)(Quantity)
+
+
+def _telling(metrics: tuple[_Metric, ...]) -> list[_Metric]:
+    chosen: dict[tuple[str, str | None], _Metric] = {}
+    for metric in metrics:
+        other = chosen.setdefault(key := (metric.name, metric.receipt.device if metric.receipt else ""), metric)
+        if ((metric.size or 0) > (other.size or 0)) == (metric.unit in RATES):
+            chosen[key] = metric
+    return [metric for metric in chosen.values() if metric.unit in RATES or metric.unit in TIMES]
+
+
+def _nodes_of(document: _Document) -> dict[int, Node]:
+    """Returns the nodes by rank. A host's ranks all get the environment of its first."""
+    first = {node.host: node.environment for node in reversed(document.nodes)}
+    packed = [{"host": host, "environment": each} for host, each in first.items() if isinstance(each, int)]
+    # The inventory has the ids too, and putting them back is most of the work.
+    ids = {host: each for host, each in document.device_ids.items() if host not in document.inventory}
+    whole = {host: each for host, each in first.items() if isinstance(each, Environment)}
+    if packed:
+        unpacked = unpack_nodes({"environments": document.environments, "device_ids": ids, "nodes": packed})
+        whole |= {node["host"]: node["environment"] for node in unpacked["nodes"]}
+    return {node.rank: Node(node.host, node.rank, whole[node.host], node.topology) for node in document.nodes}
+
+
+def _entry(row: _Row, nodes: dict[int, Node]) -> Entry:
+    """Returns a failed check, without the results that the harness made up because none arrived."""
+    results = _RESULTS.decode(row.results)
+    if not results and row.synth != "missing":
+        results = tuple(
+            Result("fail", row.reason or "", rank, _device_of(nodes[rank], row)) for rank in _ranks(row, nodes, "fail")
+        )
+    entry = Entry(id=row.id, category=row.category, check_class=row.check_class, topology=row.topology, status="fail")
+    arrived = tuple(result for result in results if result.synth != "missing")
+    return replace(entry, note=row.note, gate_fail=row.gate_fail, waived=row.waived, results=arrived)
+
+
+def _from_flat_keys(row: _Row, nodes: dict[int, Node]) -> list[_Measured]:
+    """Reads the figures of ROCm's suite. Those without a rank's prefix are of the lowest rank that passed."""
+    lowest, by_rank = min(_ranks(row, nodes, "pass"), default=0), dict[int, list[_Metric]]()
+    for metric in perf_keys.parse(_PERF.decode(row.perf)):
+        prefix = re.match(rf"rank({RANK.pattern})\.", metric.name)
+        rank, name = (int(prefix[1]), metric.name[prefix.end() :]) if prefix else (lowest, metric.name)
+        by_rank.setdefault(rank, []).append(_Metric(name, metric.unit, metric.median, metric.size))
+    return [_Measured(rank, _device_of(nodes[rank], row), tuple(by_rank[rank])) for rank in by_rank if rank in nodes]
+
+
+def _ranks(row: _Row, nodes: dict[int, Node], outcome: str) -> list[int]:
+    said = _BY_RANK.decode(row.reduced_from)
+    return [rank for rank in nodes if not said or said.get(str(rank)) == outcome]
+
+
+def _device_of(node: Node, row: _Row) -> str:
+    """Returns the devices that a check of ROCm's suite used on a rank. Its report has only the check's category."""
+    family, gpu, nic = row.category.partition("/")[0], f"GPU {node.topology.gpu}", node.topology.hca or ""
+    listed = any(each.hip_ordinal == node.topology.gpu for each in node.environment.gpu_devices)
+    by_family = {"hip": [gpu * listed], "verbs": [nic]}
+    used = [gpu * listed, nic] if row.category == "verbs/hip_mixed" else by_family.get(family, [])
+    return " + ".join(used) if all(used) else ""

@@ -1,0 +1,106 @@
+"""Holds what many reports say, in little memory: what they repeat is kept once, and numbers are kept in arrays."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar, cast
+
+from msgspec.structs import replace
+
+from hva.files.storage import valid_utf8
+from hva.history.blame import Blame
+from hva.history.counters import tolerated_between_runs
+from hva.history.digest import Digest, Digester, Place, Quantity
+from hva.history.folders import files_under, read_json_object, time_of
+from hva.measure.by_part import whole_card
+from hva.model.errors import UsageError
+from hva.model.history import PassedOver, Source
+from hva.model.inventory import HostInventory
+from hva.model.parts import Part
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Run(NamedTuple):
+    source: Source
+    simulated: bool
+    checks: frozenset[str]
+    # Without their boot ids and their counts. Equal ones are the same object.
+    hosts: dict[str, HostInventory]
+    boots: dict[str, str]
+    blame: list[Blame]
+
+
+@dataclass
+class Column:
+    """The values of one quantity or counter. Runs and places are given by their numbers in the ledger."""
+
+    runs: "array[int]" = field(default_factory=lambda: array("i"))
+    places: "array[int]" = field(default_factory=lambda: array("i"))
+    values: "array[float]" = field(default_factory=lambda: array("d"))
+
+    def add(self, run: int, place: int, value: float) -> None:
+        self.runs.append(run)
+        self.places.append(place)
+        self.values.append(value)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        # In the order in which they were read.
+        self.runs: list[Run] = []
+        self.places: dict[Place, int] = {}
+        self.figures: dict[Quantity, Column] = defaultdict(Column)
+        self.counters: dict[str, Column] = defaultdict(Column)
+        self.copies: list[str] = []
+        self.passed_over: list[PassedOver] = []
+        self._fingerprints: set[int] = set()
+        self._kept: dict[Hashable, object] = {}
+        self._inventories: dict[Hashable, HostInventory] = {}
+        self._card_places: dict[tuple[str, str, str], int] = {}
+
+    def read(self, paths: Sequence[str]) -> None:
+        digester = Digester()
+        for path in files_under(paths):
+            try:
+                self.add(path, digester.digest(read_json_object(path), path))
+            except UsageError as error:
+                self.passed_over.append(PassedOver(valid_utf8(path), valid_utf8(str(error))))
+
+    def add(self, path: str, digest: Digest) -> None:
+        if not digest.hosts:
+            raise UsageError(f"{path}: it lists no host" + (f": {digest.stopped}" if digest.stopped else ""))
+        time, dated_by = time_of(path, digest.started)
+        hosts = {self._once(host): self._without_counts(each) for host, each in digest.hosts.items()}
+        contents = (*hosts, *map(id, hosts.values()), *digest.blame, *(value for _, _, value in digest.figures))
+        if (fingerprint := hash((digest.started, digest.durations, contents))) in self._fingerprints:
+            self.copies.append(valid_utf8(path))
+            return
+        self._fingerprints.add(fingerprint)
+        number, places = len(self.runs), self.places
+        for quantity, place, value in digest.figures:
+            self.figures[quantity].add(number, places.setdefault(place, len(places)), value)
+        for host, inventory in digest.hosts.items():
+            for card in inventory.cards:
+                for name, count in card.counters.items() if card.counters else ():
+                    if tolerated_between_runs(name) is not None and 0 < count < 2**63:
+                        if (at := self._card_places.get(key := (card.kind, host, card.device))) is None:
+                            at = self._card_places[key] = places.setdefault((whole_card(Part(*key)),), len(places))
+                        self.counters[name].add(number, at, count)
+        source = Source(path=valid_utf8(path), time=time, dated_by=dated_by, stopped=digest.stopped)
+        boots = {host: self._once(digest.hosts[host].boot_id) for host in hosts}
+        self.runs.append(Run(source, digest.simulated, self._once(digest.checks), hosts, boots, digest.blame))
+
+    def _once(self, value: T) -> T:
+        return cast("T", self._kept.setdefault(value, value))
+
+    def _without_counts(self, whole: HostInventory) -> HostInventory:
+        """Leaves each card only whether its counters were read."""
+        bare = tuple(replace(card, counters=None) for card in whole.cards)
+        read = tuple(card.counters is not None for card in whole.cards)
+        key = bare, read, whole.product, whole.chassis_serial, *whole.versions.items()
+        if (kept := self._inventories.get(key)) is None:
+            cards = (card if card.counters is None else replace(card, counters={}) for card in whole.cards)
+            kept = self._inventories[key] = replace(whole, boot_id="", cards=tuple(cards))
+        return kept

@@ -1,0 +1,122 @@
+"""Finds the series that have fallen and stayed down, among very many that have only noise.
+
+A series is a row of logarithms in which lower is worse. Its running median of three is fitted with one step, or with
+one bend into a steady decline. The fall counts if it is large, and beyond what noise gives in any of all the series.
+"""
+
+import math
+from collections.abc import Iterator
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Numbers = NDArray[np.int64]
+
+# So many points make a level: one or two bad runs are no trend.
+LEVEL = 3
+FEWEST_POINTS = 2 * LEVEL
+LEAST_LOSS = 0.05
+# The chance that noise names any series at all, were it normal.
+_FALSE_ALARMS = 0.01
+# So many series have a median that one or two bad parts don't move.
+FEWEST_PEERS = 5
+# Of normal noise: the deviation by the median of its absolute values, and a median's error by a mean's.
+_MAD, _MEDIAN_ERROR = 1.4826, 1.2
+
+
+class Fall(NamedTuple):
+    row: int
+    # The first point that is lower.
+    onset: int
+    gradual: bool
+
+    def levels(self, values: Floats) -> tuple[Floats, Floats]:
+        """Returns the points before the fall, and those that show where it has led."""
+        return values[: max(self.onset, LEVEL)], values[-LEVEL if self.gradual else self.onset :]
+
+    def depth(self, values: Floats) -> float:
+        before, after = self.levels(values)
+        return float(np.median(before) - max(np.median(after), np.median(values[-LEVEL:])))
+
+
+def is_large(depth: float) -> bool:
+    return 1 - math.exp(-depth) >= LEAST_LOSS if depth > 0 else False
+
+
+def noise_of(rows: Floats) -> Floats:
+    """Estimates each row's deviation from its successive differences, which a step or a slope hardly touches."""
+    steps = np.diff(rows)
+    spread: Floats = np.median(np.abs(steps - np.median(steps, axis=1, keepdims=True)), axis=1)
+    return spread * _MAD / math.sqrt(2)
+
+
+def falls(rows: Floats, among: int, peers_noise: float = 0.0, peers_points: int = 0) -> Iterator[Fall]:
+    """Yields the falls in rows of one length. `among` counts all the series that are looked at."""
+    length = rows.shape[1]
+    smooth = _running_median(rows)
+    shapes, onsets, gradual = _shapes(length)
+    fits = (smooth - smooth.mean(axis=1, keepdims=True)) @ shapes.T
+    best = fits.argmin(axis=1)
+    # The noise is itself estimated, and from few points it may come out too low. This is close to Student's quantile.
+    normal = -NormalDist().inv_cdf(_FALSE_ALARMS / among)
+    freedom = max(length - 3, peers_points / 3)
+    quantile = math.sqrt(freedom * math.expm1(normal**2 / freedom))
+    most = smooth.max(axis=1) - np.median(rows[:, -LEVEL:], axis=1)
+    for row in np.flatnonzero(most >= max(LEAST_LOSS, quantile * peers_noise * math.sqrt(2 / length))):
+        values, shape = rows[row], best[row]
+        fall = Fall(int(row), int(onsets[shape]), bool(gradual[shape]))
+        if not is_large(depth := fall.depth(values)):
+            continue
+        before, after = fall.levels(values)
+        noise = max(peers_noise, _scatter(values - fits[row, shape] * shapes[shape]))
+        error = noise * _MEDIAN_ERROR * math.sqrt(1 / len(before) + 1 / len(after))
+        stays_down = values[-LEVEL:].max() < np.median(before) - depth / 2
+        if stays_down and depth > quantile * error:
+            yield fall
+
+
+def _scatter(residuals: Floats) -> float:
+    """Returns their deviation, without the worst tenth. Of normal noise that leaves four fifths of it."""
+    squares = np.sort((residuals - np.median(residuals)) ** 2)[: len(residuals) * 9 // 10]
+    return math.sqrt(squares.sum() / (len(squares) - 1)) / 0.8
+
+
+def _running_median(rows: Floats) -> Floats:
+    """Removes single outliers, and keeps steps and slopes. The ends follow Tukey's rule."""
+    inner = np.median([rows[:, :-2], rows[:, 1:-1], rows[:, 2:]], axis=0)
+    first = np.median([rows[:, 0], inner[:, 0], 3 * inner[:, 0] - 2 * inner[:, 1]], axis=0)
+    last = np.median([rows[:, -1], inner[:, -1], 3 * inner[:, -1] - 2 * inner[:, -2]], axis=0)
+    return np.column_stack([first, inner, last])
+
+
+def _shapes(length: int) -> tuple[Floats, Numbers, NDArray[np.bool_]]:
+    """Returns each step and each bend as a row of mean 0 and norm 1, where it begins, and whether it is a bend."""
+    steps, bends = np.arange(LEVEL - 1, length - 1), np.arange(1, length - LEVEL)
+    points = np.arange(length)
+    shapes = np.vstack([points >= steps[:, None], np.maximum(points - bends[:, None] + 1, 0)]).astype(float)
+    shapes -= shapes.mean(axis=1, keepdims=True)
+    onsets = np.concatenate([steps, bends])
+    return shapes / np.linalg.norm(shapes, axis=1, keepdims=True), onsets, np.arange(len(onsets)) >= len(steps)
+
+
+def medians_by(groups: Numbers, values: Floats) -> Floats:
+    """Returns the median of each group. Every number up to the highest must have a value."""
+    ordered = values[np.lexsort((values, groups))]
+    counts = np.bincount(groups)
+    starts = np.cumsum(counts) - counts
+    medians: Floats = (ordered[starts + (counts - 1) // 2] + ordered[starts + counts // 2]) / 2
+    return medians
+
+
+def common_course(series: Numbers, periods: Numbers, values: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+    """Returns what all series share in each period, by median polish, and the periods that have enough of them."""
+    crowded = np.bincount(periods) >= FEWEST_PEERS
+    course = np.zeros(len(crowded))
+    for _ in range(2 if crowded.any() else 0):
+        own = medians_by(series, values - course[periods])
+        course = medians_by(periods, values - own[series])
+        course = np.interp(np.arange(len(course)), np.flatnonzero(crowded), course[crowded])
+    return course, crowded
