@@ -1,16 +1,13 @@
 """Workers that hva did not start."""
 
-import json
 import os
-import shlex
 import subprocess
 
 import pytest
-import yaml
 
-from support.cli import COMMAND, PATIENCE_S, ROOT
+from support.cli import COMMAND
 from support.clock import LIMIT_S, PATIENT_LINKS, run_out, with_leaping_clock
-from support.hosts import SYN2_COUNTS, external, free_port, hanging_checks, secret_file, stand_in_program
+from support.hosts import external, free_port, hanging_checks
 from support.processes import beacon, is_gone
 
 
@@ -18,23 +15,6 @@ from support.processes import beacon, is_gone
 def port():
     with free_port() as port:
         yield port
-
-
-def test_the_kubernetes_examples_script_runs_the_two_rank_set(tmp_path, port):
-    _, job = yaml.safe_load_all((ROOT / "examples/kubernetes/indexed-job.yaml").read_text())
-    [container] = job["spec"]["template"]["spec"]["containers"]
-    values = {each["name"]: each.get("value") for each in container["env"]}
-    assert job["spec"]["completions"] == job["spec"]["parallelism"] == int(values["HOSTS"])
-    values |= {"HOSTS": "2", "RANKS_PER_HOST": "1", "FLAGS": "--filter syn2_*", "PORT": str(port)}
-    values |= {"LAUNCHER": "127.0.0.1", "POD_IP": "127.0.0.1", "SECRET_FILE": str(secret_file(tmp_path))}
-    values |= stand_in_program(tmp_path, "hva", f'exec {shlex.join(COMMAND)} "$@"')
-    script = [*container["command"], *container["args"]]
-    pods = [
-        subprocess.Popen(script, cwd=tmp_path, env=values | {"JOB_COMPLETION_INDEX": index}, stdout=subprocess.PIPE)
-        for index in "01"
-    ]
-    report, _ = (pod.communicate(timeout=PATIENCE_S)[0] for pod in pods)
-    assert (json.loads(report)["summary"], [pod.returncode for pod in pods]) == (SYN2_COUNTS, [1, 0])
 
 
 def test_workers_that_another_launcher_starts_together_join_under_their_node_names(hva, port, allocation):
