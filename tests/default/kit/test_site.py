@@ -46,6 +46,27 @@ FIGURES = """
         for disk, rate in dict(nvme0=1000, nvme1=1000, nvme2=300).items():
             meter.record("random", "IOPS", [rate] * 3, device=disk)
 """
+FLEET = """
+    from hva import *
+    from hva.kit.trial import Trial
+
+    @host_check("site")
+    def own_cause(machine: Machine, trial: Trial):
+        if trial.slot.host == "127.0.0.2": machine.error(FULL, None, "99% used")
+
+    @host_check("site")
+    def own_mistake(trial: Trial):
+        if trial.slot.host == "127.0.0.3": 1 / 0
+
+    FULL = cause("scratch-full", remedy="empty /scratch")
+"""
+# The launcher loads it first, and then the host.
+LOADS_ONCE = """
+    from hva import *
+    check("plain", category="site/a")(lambda: None)
+    check("needy", category="site/a", needs=[has_program("sh")])(lambda: None)
+    open("loaded", "x").close()
+"""
 SIMULATED = ("--backend", "sim-cuda", "--set", "rerun_failed=false")
 
 
@@ -76,6 +97,19 @@ def test_a_mistake_in_a_body_or_a_need_fails_with_its_line_and_blames_no_part(hv
     assert "gpu" not in {part["kind"] for each in findings for part in each["parts"]}
     assert "bad part" not in run.stdout
     assert "Traceback" not in f"{run}{run.report}"
+
+
+def test_a_fleet_excludes_a_host_for_a_cause_and_none_for_a_mistake_there(hva):
+    run = hva("fleet", "-hosts", "127.0.0.[1-3]", "--checks", hva.write("site.py", FLEET), "--filter", "own_*")
+    assert run.with_status("fail") == {"own_cause", "own_mistake"}, run
+    assert run.report["fleet"]["exclude"] == "127.0.0.2"
+
+
+def test_a_host_that_cannot_load_the_file_gives_the_line(hva):
+    run = hva.site(LOADS_ONCE, *SIMULATED)
+    assert run.with_status("fail") == {"plain", "needy"}, run
+    assert all("site.py:4: FileExistsError" in entry["reason"] for entry in run.checks.values()), run
+    assert {each["cause"] for each in run.report["findings"]} == {"site-code-failed"}
 
 
 def test_a_figure_keeps_its_unit_and_device_and_is_judged(hva):

@@ -137,7 +137,7 @@ def test_a_failure_that_no_rule_explains_says_what_was_ruled_out_and_comes_last(
 
 def test_checks_that_cannot_start_for_one_need_give_one_finding(runs):
     found = runs["various"].report["findings"][0]
-    assert (found["cause"], found["checks"]) == ("need-broken", ["one", "two"])
+    assert (found["cause"], found["checks"]) == ("site-code-failed", ["one", "two"])
     assert "the server is away" in found["summary"]
 
 
