@@ -1,19 +1,28 @@
 """Copies and memsets."""
 
+import ctypes
 from collections.abc import Callable
+from functools import partial
 
+from hva.drivers.gpu.backend import Copy
+from hva.drivers.gpu.hipcuda.context import copy_rows
+from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.kit.check import check
-from hva.kit.faults import Fault, drop, flip_bit, overrun, shift, shorten
+from hva.kit.faults import Fault, corrupt, drop, flip_bit, lie, overrun, shift, shorten
 from hva.kit.gpu import Buffer, Gpu, Stream
-from hva.kit.gpu.needs import a_peer
+from hva.kit.gpu.buffers import copy_between
+from hva.kit.gpu.needs import a_peer, hip_or_cuda, operation, runs_on
 from hva.kit.gpu.peers import peers_of, reach
 from hva.kit.gpu.timers import time_blocking_copy, time_queued_copy
 from hva.kit.meter import Meter
-from hva.kit.patterns import POISON, ZEROS, Fill, Pattern
+from hva.kit.patterns import POISON, ZEROS, Fill, Pattern, render
 from hva.model.units import KiB, MiB, format_size
 
 CATEGORY = "gpu/datamovement"
 SWEEP = (1, 3, 1 * KiB, 64 * KiB, 1 * MiB, 16 * MiB, 256 * MiB)
+
+# Within a device, CUDA promises only the pitches that it would choose itself: multiples of 512.
+_ROW, _SOURCE_PITCH, _TARGET_PITCH = 8, 512, 1024
 
 _LEGS = {"h2d": "host to device", "d2d": "device to device", "d2h": "device to host"}
 
@@ -101,6 +110,60 @@ def _copy_both_ways(gpu: Gpu, stream: Stream, target: Buffer, source: Buffer, pa
     stream.copy(target, source)
     stream.wait()
     target.expect(pattern, f"queued copy {leg}")
+
+
+@check(category=CATEGORY, needs=[hip_or_cuda], catches=[fault("memcpy_rows") for fault in (drop, corrupt, shift)])
+def strided_copy_moves_its_rows_and_nothing_between(gpu: Gpu) -> None:
+    """NVSHMEM's strided puts and gets are copies in two dimensions, with one element to a row."""
+    rows, stream = gpu.rounds(16, _TARGET_PITCH), gpu.stream()
+    source, target = gpu.alloc(rows * _SOURCE_PITCH, Pattern(1)), gpu.alloc(rows * _TARGET_PITCH, Pattern(2))
+    first = Copy(target.address, source.address, _ROW, "d2d")
+    copy_rows(gpu.context, first, rows, _TARGET_PITCH, _SOURCE_PITCH, stream.handle)
+    stream.wait()
+    expected = bytearray(render(Pattern(2), target.size))
+    for row in range(rows):
+        expected[row * _TARGET_PITCH : row * _TARGET_PITCH + _ROW] = render(Pattern(1).at(row * _SOURCE_PITCH), _ROW)
+    target.expect(bytes(expected), f"{rows} rows of {_ROW} bytes")
+
+
+@check(category=CATEGORY, needs=[hip_or_cuda], catches=[drop("pointer_set"), drop("memcpy")])
+def copy_between_marked_buffers_is_done_on_return(gpu: Gpu) -> None:
+    """NVSHMEM marks its heap with SYNC_MEMOPS, or a NIC could read it before a blocking copy has arrived."""
+    context, key, size = gpu.context, gpu.context.driver["pointer_synchronous"], gpu.size(4 * KiB)
+    source, target = gpu.alloc(size, Pattern(1)), gpu.alloc(size)
+
+    def mark(buffer: Buffer, value: int) -> None:
+        context.call("pointer_set", ctypes.byref(ctypes.c_uint(value)), key, buffer.base)
+
+    for buffer in (source, target):
+        mark(buffer, 1)
+        gpu.defer(partial(mark, buffer, 0))  # Small allocations share a block, which later checks may get.
+    _expect_copy_to_block(gpu, target, source)
+
+
+@check(
+    category=CATEGORY,
+    needs=[runs_on("cuda"), operation("context_set_flags")],
+    catches=[drop("context_set_flags", 1), lie("context_flags", 2), drop("memcpy")],
+)
+def copy_in_a_marked_context_is_done_on_return(gpu: Gpu) -> None:
+    """Virtual memory can't be marked with SYNC_MEMOPS, so NVSHMEM sets that flag on the job's whole context."""
+    context, flag, size = gpu.context, gpu.context.driver["context_synchronous"], gpu.size(4 * KiB)
+    source, target, before = gpu.alloc(size, Pattern(1)), gpu.alloc(size), context.get("context_flags", OUT)
+    gpu.defer(lambda: context.call("context_set_flags", before))
+    context.call("context_set_flags", before | flag)
+    assert (flags := context.get("context_flags", OUT)) & flag, f"the context's flags are {flags:#x}, without {flag:#x}"
+    _expect_copy_to_block(gpu, target, source)
+
+
+def _expect_copy_to_block(gpu: Gpu, target: Buffer, source: Buffer) -> None:
+    """Makes the blocking copy within the device, which returns early unless SYNC_MEMOPS is set."""
+    pause = gpu.null_stream().pause()
+    gpu.backend.submit(copy_between(target, source, gpu.backend))
+    assert pause.seconds is not None, (
+        "with SYNC_MEMOPS set, a blocking copy returned before the work ahead of it was done"
+    )
+    target.expect(Pattern(1), "the target")
 
 
 @check("Memset_Sync", category=CATEGORY, catches=_spoiling("memset"))

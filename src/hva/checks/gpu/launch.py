@@ -5,20 +5,21 @@ import os
 import time
 from array import array
 
-from hva.drivers.call_hooks import falls_back
+from hva.drivers.call_hooks import CALL_HOOKS, falls_back
 from hva.drivers.errors import DriverError
 from hva.drivers.gpu.hipcuda.context import Context
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.hipcuda.launches import FatBinary
+from hva.drivers.gpu.kernels import ptx_target
 from hva.kit.check import check
-from hva.kit.faults import drop, fail, flip_bit, lie
+from hva.kit.faults import drop, fail, flip_bit, lie, reorder
 from hva.kit.gpu import Buffer, Gpu, Kernel, Stream, indices
 from hva.kit.gpu.linked import between_events, binary, cooperative, linked, resolved, with_attributes
 from hva.kit.gpu.needs import advertises, capability, hip_or_cuda, kernels, operation, runs_on
 from hva.kit.meter import Meter
-from hva.kit.needs import lacks_software, need
+from hva.kit.needs import lacks_by_design, lacks_software, need
 from hva.kit.outcomes import Mismatch, expect_equal
-from hva.kit.patterns import ZEROS, Pattern, render
+from hva.kit.patterns import POISON, ZEROS, Pattern, render
 from hva.model.spec import KnownBug, Unmet
 from hva.model.units import KiB, MiB, format_size
 
@@ -27,6 +28,10 @@ _NEEDS = [hip_or_cuda, kernels]
 _COOPERATES = advertises("can_cooperate", "cooperative launches")
 # A look at device memory takes some hundred nanoseconds, so a block waits a few seconds for the others.
 _POLLS = 1 << 23
+# That is some tens of milliseconds.
+_LOOKS_FOR_THE_NEXT = 1 << 16
+# CUDA's names for the two `griddepcontrol` instructions. No table sees a call that a kernel makes.
+_IN_THE_KERNELS = ("cudaTriggerProgrammaticLaunchCompletion", "cudaGridDependencySynchronize")
 _HIP_QUEUES, _MOST_QUEUES, _RECLAIM_S = "4", 60, 0.05
 # The size of `module_words`, the words that `descend` keeps in each frame, and a bound on all of that frame.
 _VARIABLE_SIZE, _FRAME_WORDS, _FRAME_SIZE = 256 * 4, 64, 512
@@ -206,6 +211,29 @@ def launch_attributes_take_effect(gpu: Gpu) -> None:
     _expect_refusal(gpu, with_attributes(gpu, empty, launch_cluster=[4, 1, 1]), 6, "a grid of one and a half clusters")
 
 
+@need("gpu.dependent_launch", after=[runs_on("cuda")])
+def _launches_early(gpu: Gpu) -> Unmet | None:
+    recent = 10 * gpu.context.attribute("capability_major") >= ptx_target("dependent").sm
+    return None if recent else lacks_by_design("programmatic dependent launch needs sm_90 or later")
+
+
+@check(category=CATEGORY, needs=[_launches_early], catches=[reorder("launch", 1), drop("launch", 1), drop("launch", 2)])
+def kernel_that_starts_early_waits_for_the_one_ahead(gpu: Gpu) -> None:
+    """DeepEP starts a kernel before the dispatch ahead of it has ended, and has it wait there for the tokens."""
+    size, state, stream = gpu.size(4 * KiB), gpu.alloc(8, ZEROS), gpu.stream()
+    data, seen = gpu.alloc(size), gpu.alloc(size)
+    write, copy = (linked(gpu, name, "dependent") for name in ("write_after_release", "copy_after_wait"))
+    resolved(gpu, copy)  # Loading it later could wait for the first kernel.
+    stream.launch(write, data, data.words, 1, state, _LOOKS_FOR_THE_NEXT, blocks=1)
+    stream.launch(with_attributes(gpu, copy, launch_early=[1]), seen, data, data.words, state, blocks=1)
+    stream.wait()
+    CALL_HOOKS.calls.update(_IN_THE_KERNELS)
+    seen.expect(indices(seen.words, 1), "what the second kernel read after its wait")
+    data.expect(indices(data.words, 1), "what the first kernel wrote")
+    if not any(state.part(4, 4).read()):
+        gpu.trial.note("the driver chose not to overlap the two kernels")
+
+
 def _hardware_queues(gpu: Gpu) -> int | None:
     text = os.environ.get("GPU_MAX_HW_QUEUES", _HIP_QUEUES) if gpu.api == "hip" else _HIP_QUEUES
     return int(text) if text.isascii() and text.isdigit() and 0 < int(text) <= _MOST_QUEUES else None
@@ -290,7 +318,7 @@ def _copy_symbol(gpu: Gpu, host: Buffer, to_device: bool) -> None:
     """Copies to or from the variable. CUDA's runtime asks the driver for its address, and makes an ordinary copy."""
     context, unit = gpu.context, binary(gpu)
     if not isinstance(unit, FatBinary):
-        variable = gpu.borrow(*context.get("symbol_address", OUT, OUT, unit.handle, b"module_words"))
+        variable = _variable(gpu)
         gpu.copy(*((variable, host) if to_device else (host, variable)))
         return
     symbol = unit.variable("module_words", host.size)
@@ -299,6 +327,24 @@ def _copy_symbol(gpu: Gpu, host: Buffer, to_device: bool) -> None:
         context.stream_wait(0)
     else:
         context.call("memcpy.from_symbol", host.address, symbol, host.size, 0, context.driver["d2h"])
+
+
+def _variable(gpu: Gpu) -> Buffer:
+    context, unit = gpu.context, binary(gpu)
+    if not isinstance(unit, FatBinary):
+        return gpu.borrow(*context.get("symbol_address", OUT, OUT, unit.handle, b"module_words"))
+    return gpu.borrow(context.get("symbol_address", OUT, unit.variable("module_words", _VARIABLE_SIZE)), _VARIABLE_SIZE)
+
+
+@check(category="gpu/libsurface", needs=_NEEDS, catches=[lie("symbol_address"), drop("memcpy_async"), drop("launch")])
+def symbol_leads_to_its_variable(gpu: Gpu) -> None:
+    """NVSHMEM asks for the address of its kernels' state, and copies each update there."""
+    variable, seen, stream = _variable(gpu), gpu.alloc(_VARIABLE_SIZE), gpu.stream()
+    variable.fill(POISON)
+    stream.copy(variable, gpu.pinned(_VARIABLE_SIZE, Pattern(1)))
+    stream.launch(linked(gpu, "read_global"), seen)
+    stream.wait()
+    seen.expect(Pattern(1), "what a kernel read from the variable, by its name")
 
 
 @check(

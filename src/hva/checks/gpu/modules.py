@@ -2,12 +2,14 @@
 
 import os
 import tempfile
+from functools import partial
 
 from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit, lie
 from hva.kit.gpu import Gpu, Module, indices
-from hva.kit.gpu.needs import hip_or_cuda, kernels
+from hva.kit.gpu.linked import of_library
+from hva.kit.gpu.needs import hip_or_cuda, kernels, operation
 from hva.kit.outcomes import expect_equal
 from hva.kit.patterns import Pattern
 from hva.model.units import KiB
@@ -33,12 +35,34 @@ def loaded_module_runs_and_unloads(gpu: Gpu) -> None:
 
 
 def _load_from_file(gpu: Gpu) -> Module:
+    return gpu.module(handle=gpu.context.get("module_load.file", OUT, _saved_image(gpu)))
+
+
+def _saved_image(gpu: Gpu) -> bytes:
+    """Saves the kernels' code, and returns the file's path."""
     file = tempfile.NamedTemporaryFile(prefix="hva-module-")  # noqa: SIM115
     # A driver may read the file late, so it outlives the module.
     gpu.trial.defer(file.close)
     file.write(gpu.image())
     file.flush()
-    return gpu.module(handle=gpu.context.get("module_load.file", OUT, os.fsencode(file.name)))
+    return os.fsencode(file.name)
+
+
+@check(
+    category=CATEGORY,
+    needs=[hip_or_cuda, operation("library_unload"), kernels],
+    catches=[fail("library_load.file"), fail("library_unload"), drop("launch", 1), flip_bit("launch", 2)],
+)
+def library_from_a_file_runs_and_loads_again(gpu: Gpu) -> None:
+    """DeepEP compiles its kernels while a job runs, loads each file as a library, and unloads it when done."""
+    context, path, target, stream = gpu.context, _saved_image(gpu), gpu.alloc(gpu.size(4 * KiB)), gpu.stream()
+    for turn in (1, 2):
+        with gpu.trial.scope():
+            library = context.get("library_load.file", OUT, path, None, None, 0, None, None, 0)
+            gpu.defer(partial(context.call, "library_unload", library))
+            stream.launch(of_library(gpu, library, "write_indices"), target, target.words, turn << 24)
+            stream.wait()
+            target.expect(indices(target.words, turn << 24), f"a kernel from load {turn} of the library")
 
 
 @check(

@@ -19,6 +19,7 @@ from hva.kit.gpu.flags import (
     write_batch,
     write_value,
 )
+from hva.kit.gpu.flush import flush_from_a_proxy, host_flush
 from hva.kit.gpu.needs import feature, hip_or_cuda, kernels, operation, runs_on
 from hva.kit.needs import lacks_by_design, need
 from hva.kit.outcomes import expect_equal
@@ -122,6 +123,24 @@ def flush_makes_writes_through_the_bar_visible(gpu: Gpu) -> None:
         set_value(flag, turn)
         spinner.expect_finished()
         seen.expect(Pattern(turn), "what a running kernel read after the flush")
+
+
+@check(
+    category="gpu/device",
+    needs=[host_flush, feature("mapped"), kernels],
+    catches=[fail("flush_remote_writes"), drop("launch")],
+)
+def flush_of_remote_writes_returns_beside_a_waiting_kernel(gpu: Gpu) -> None:
+    """NVSHMEM's proxy has CUDA flush a NIC's writes while a kernel waits for them, so the call must not wait."""
+    size, flag, spinner = gpu.size(4 * KiB), gpu.pinned(8, ZEROS), Spinner(gpu)
+    data, seen = gpu.alloc(size, Pattern(1)), gpu.alloc(size)
+    spinner.start(seen, data, data.words, flag, 1)
+    spinner.expect_running()
+    flush_from_a_proxy(gpu)
+    assert spinner.running, "the flush returned only after the kernel that waits for it had ended"
+    set_value(flag, 1)
+    spinner.expect_finished()
+    seen.expect(Pattern(1), "what a kernel that ran throughout read after the flush")
 
 
 @check(

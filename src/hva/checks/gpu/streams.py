@@ -48,6 +48,17 @@ def stream_keeps_order_and_knows_when_it_is_done(gpu: Gpu) -> None:
     assert stream.done(), "the stream is not done after a wait for it"
 
 
+@check(category=CATEGORY, needs=[hip_or_cuda, kernels], catches=[lie("stream_priority"), flip_bit("launch")])
+def stream_has_the_priority_it_was_made_with(gpu: Gpu) -> None:
+    """NVSHMEM and DeepEP communicate on streams of the highest priority, so that compute doesn't hold them up."""
+    greatest = gpu.context.get("stream_priorities", OUT, OUT)[1]
+    stream, target = gpu.prioritized_stream(greatest), gpu.alloc(gpu.size(4 * KiB))
+    expect_equal(gpu.context.get("stream_priority", stream.handle, OUT), greatest, "the stream's priority")
+    stream.launch(gpu.kernel("write_indices"), target, target.words, 1)
+    stream.wait()
+    target.expect(indices(target.words, 1), f"a kernel at priority {greatest}")
+
+
 @check(
     "Event_DisableTiming_CrossStream_Sync",
     category=CATEGORY,

@@ -111,3 +111,20 @@ def pointer_leads_to_its_allocation(gpu: Gpu) -> None:
     assert start <= one.base <= start + extent - with_guards(size), f"{one.base:#x} is in {extent} bytes at {start:#x}"
     ids = [ask("pointer_buffer_id", address) for address in (one.base, one.address, other.address)]
     assert ids[0] == ids[1] != ids[2], f"two pointers into one allocation and one into another have the ids {ids}"
+
+
+@check(category="gpu/device", needs=[hip_or_cuda], catches=[drop("pointer_attributes", nth) for nth in (1, 2)])
+def one_query_tells_device_memory_from_the_hosts(gpu: Gpu) -> None:
+    """The libfabric plug-in asks in one call whether a buffer is a GPU's, and which one's, before it registers it."""
+    context, driver, size = gpu.context, gpu.context.driver, gpu.size(4 * KiB)
+    keys = (ctypes.c_int * 2)(driver["pointer_memory_type"], driver["pointer_device"])
+
+    def ask(buffer: Buffer) -> tuple[int, int]:
+        kind, ordinal = ctypes.c_int(-1), ctypes.c_int(-1)
+        answers = (ctypes.c_void_p * 2)(ctypes.addressof(kind), ctypes.addressof(ordinal))
+        context.call("pointer_attributes", len(keys), keys, answers, buffer.address)
+        return kind.value, ordinal.value
+
+    expect_equal(ask(gpu.alloc(size)), (driver["device_memory"], gpu.ordinal), "the type and GPU of device memory")
+    expect_equal(ask(gpu.pinned(size))[0], driver["host_memory"], "the type of pinned memory")
+    assert ask(gpu.pageable(size))[0] != driver["device_memory"], "ordinary host memory is said to be a GPU's"

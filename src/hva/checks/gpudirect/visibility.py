@@ -1,17 +1,20 @@
 """The visibility of a NIC's write to a GPU that is already waiting, or has already read the old data."""
 
+from collections.abc import Callable
+
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit
 from hva.kit.gpu import Gpu
 from hva.kit.gpu.flags import Spinner, expect_woken, set_value, stream_values, wait_value
-from hva.kit.gpudirect import gpu_region, reachable, register, why_unreachable
+from hva.kit.gpu.flush import flush_from_a_proxy, host_flush
+from hva.kit.gpudirect import GpuRegion, gpu_region, reachable, register, why_unreachable
 from hva.kit.gpudirect.routes import pci_tree_of
 from hva.kit.meter import Meter
 from hva.kit.needs import lacks_hardware, need
 from hva.kit.outcomes import NotCovered
 from hva.kit.patterns import POISON, ZEROS, Pattern
 from hva.kit.peer import Peer
-from hva.kit.verbs import Domain, Nic, Qp, Remote, read, write
+from hva.kit.verbs import Domain, Nic, Qp, Region, Remote, read, write
 from hva.kit.verbs.needs import READS
 from hva.kit.verbs.nic import why_port_is_unusable
 from hva.kit.verbs.port import Port
@@ -49,18 +52,10 @@ def running_kernel_sees_a_flushed_write(gpu: Gpu, nic: Nic, meter: Meter) -> Non
     source, last_word = nic.region(size, Pattern(1)), flusher.region(_FLUSHED)
     target = gpu_region(gpu, nic, size, memory="finegrain")
     target_again = register(gpu, flusher, target.buffer, target.memory, target.route)
-    seen, go, reader = gpu.alloc(size), gpu.pinned(8, ZEROS), Spinner(gpu)
-    target.expect(POISON, "the target before the write")
-    reader.start(seen, target.buffer, seen.words, go, 1)
-    reader.expect_running()
-
-    arrival = far.receive_write(0, immediate=size)
-    near.run(write(source, target.remote).unsignalled(), write((), target.remote, immediate=size))
-    arrival.wait()
+    expect_seen = _watch(gpu, target)
+    _deliver(near, far, source, target)
     flush.run(read_back := read(last_word, target_again.remote.at(size - _FLUSHED)))
-    set_value(go, 1)
-    reader.expect_finished()
-    seen.expect(Pattern(1), "what a kernel that ran throughout saw after the flush")
+    expect_seen()
     last_word.expect(Pattern(1).at(size - _FLUSHED), "what the flush read")
     if meter.wanted:
         source.fill(Pattern(2))
@@ -68,6 +63,43 @@ def running_kernel_sees_a_flushed_write(gpu: Gpu, nic: Nic, meter: Meter) -> Non
         time_completions(meter, "gdr.read_flush", flush, read_back)
         target.expect(Pattern(2), "the target of gdr.write")
         last_word.expect(Pattern(2).at(size - _FLUSHED), "the target of gdr.read_flush")
+
+
+@check(
+    category=CATEGORY,
+    needs=[host_flush, FLAG_MEMORY],
+    catches=[fail("flush_remote_writes"), drop(POST, nth=1), flip_bit(POST, nth=1)],
+)
+def running_kernel_sees_a_write_that_the_driver_flushed(gpu: Gpu, nic: Nic) -> None:
+    """After a receive, NVSHMEM's proxy and the libfabric plug-in have CUDA flush, and then tell the waiting kernel."""
+    size, (near, far) = gpu.size(_PAYLOAD), nic.loopback()
+    source, target = nic.region(size, Pattern(1)), gpu_region(gpu, nic, size, memory="finegrain")
+    expect_seen = _watch(gpu, target)
+    _deliver(near, far, source, target)
+    flush_from_a_proxy(gpu)
+    expect_seen()
+
+
+def _watch(gpu: Gpu, target: GpuRegion) -> Callable[[], None]:
+    """Starts a kernel that waits. Returns the function that lets it read the target, and expects `Pattern(1)`."""
+    seen, go, reader = gpu.alloc(target.size), gpu.pinned(8, ZEROS), Spinner(gpu)
+    target.expect(POISON, "the target before the write")
+    reader.start(seen, target.buffer, seen.words, go, 1)
+    reader.expect_running()
+
+    def expect_seen() -> None:
+        set_value(go, 1)
+        reader.expect_finished()
+        seen.expect(Pattern(1), "what a kernel that ran throughout saw after the flush")
+
+    return expect_seen
+
+
+def _deliver(near: Qp, far: Qp, source: Region, target: GpuRegion) -> None:
+    """Writes the data, and returns once the receiver has its completion."""
+    arrival = far.receive_write(0, immediate=source.size)
+    near.run(write(source, target.remote).unsignalled(), write((), target.remote, immediate=source.size))
+    arrival.wait()
 
 
 def next_nearest(gpu: Gpu, nic: Nic) -> NicPort | Unmet:

@@ -262,10 +262,12 @@ class Gpu(Fixture):
         HIP deals its streams, the null stream too, to four hardware queues, each of which works in order. Every
         priority has four of its own.
         """
-        if self.api != "hip":
-            return self.stream()
+        return self.prioritized_stream(_HIP_HIGH_PRIORITY) if self.api == "hip" else self.stream()
+
+    def prioritized_stream(self, priority: int) -> Stream:
+        """Returns a stream of HIP or CUDA with this priority. Lower numbers come first."""
         flags = self.context.driver["stream_non_blocking"]
-        return self._own_stream(self.context.get("stream_create.priority", OUT, flags, _HIP_HIGH_PRIORITY))
+        return self._own_stream(self.context.get("stream_create.priority", OUT, flags, priority))
 
     def _own_stream(self, handle: int) -> Stream:
         stream = self._streams.add(Stream(self.backend, self.limits, handle))

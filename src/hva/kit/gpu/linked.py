@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from hva.drivers.gpu.hipcuda import launches
+from hva.drivers.gpu.hipcuda.driver import OUT
 from hva.drivers.gpu.hipcuda.launches import FatBinary, KernelLibrary
 from hva.drivers.gpu.kernels import for_sm_90, image, signatures
 from hva.kit.gpu.fixture import Gpu
@@ -31,6 +32,12 @@ def linked(gpu: Gpu, name: str, unit: str = "basic") -> Kernel:
     """Returns a kernel whose handle is its symbol. A stream launches it as the vendor's runtime would."""
     symbol = warm(("symbol", gpu.runtime.backend, name), lambda: binary(gpu, unit).kernel(name))
     return _through(gpu, Kernel(symbol, signatures(unit)[name]), launches.by_symbol)
+
+
+def of_library(gpu: Gpu, library: int, name: str, unit: str = "basic") -> Kernel:
+    """Returns a kernel of a library that the check has loaded. Its handle serves as a symbol does."""
+    handle = gpu.context.get("library_kernel", OUT, library, name.encode())
+    return _through(gpu, Kernel(handle, signatures(unit)[name]), launches.by_symbol)
 
 
 def resolved(gpu: Gpu, kernel: Kernel) -> Kernel:

@@ -22,6 +22,8 @@ _PAUSE_UNDER_FAULT_S = 10.0
 # `hva prove --sweep` removes waits that no check has declared, and pays this for each that survives.
 _PAUSE_IN_A_SWEEP_S = 0.5
 _WAITS = ("stream_wait", "stream_wait_event", "stream_wait_value", "event_record", "event_wait", "device_wait")
+# The calls that make a later copy wait.
+_MARKS = ("pointer_set",)
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Pause:
     """A host function that holds a stream briefly, so that a missing wait shows. Its length fails no healthy device."""
 
     def __init__(self, limit_s: float = _PAUSE_S) -> None:
-        self._limit = _PAUSE_UNDER_FAULT_S if injects_declared_fault(*_WAITS) else limit_s
+        self._limit = _PAUSE_UNDER_FAULT_S if injects_declared_fault(*_WAITS, *_MARKS) else limit_s
         self._released = threading.Event()
         # The pause's length; None until it is over.
         self.seconds: float | None = None

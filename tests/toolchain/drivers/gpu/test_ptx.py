@@ -55,3 +55,13 @@ def test_each_level_of_the_recursion_takes_the_stack_that_its_check_counts_on(as
 def test_the_shipped_tensor_kernels_assemble_without_a_spill(assemble, unit, arch):
     log = assemble(image(unit, "cuda"), arch, "ptxas-new")[1]
     assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * len(signatures(unit))
+
+
+@pytest.mark.parametrize(("arch", "part"), [("sm_90", "ptxas"), ("sm_100", "ptxas-new"), ("sm_120", "ptxas-new")])
+def test_the_dependent_kernels_release_before_they_store_and_wait_before_they_load(assemble, arch, part):
+    ptx = image("dependent", "cuda")
+    steps = re.findall(rb"(?m)^\s*(griddepcontrol\.\w+|(?:ld|st)\.\S*global)", ptx)
+    first, second = steps[: (split := steps.index(b"griddepcontrol.wait"))], steps[split + 1 :]
+    assert first == [b"griddepcontrol.launch_dependents", b"st.global", b"st.global"]
+    assert second == [b"ld.volatile.global", b"st.global"]
+    assert b".text.copy_after_wait" in assemble(ptx, arch, part)[0]

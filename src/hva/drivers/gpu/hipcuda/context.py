@@ -9,7 +9,7 @@ from typing import Any
 from hva.drivers.call_hooks import spared
 from hva.drivers.gpu.backend import Backend, Copy, Feature, Launch, Limits, Memset
 from hva.drivers.gpu.hipcuda.driver import OUT, Driver
-from hva.drivers.gpu.tables.copies import CUmemcpyAttributes
+from hva.drivers.gpu.tables.copies import CUDA_MEMCPY2D, CUmemcpyAttributes
 from hva.drivers.gpu.tables.streams import HostFunction
 from hva.model.facts import RuntimeGpu
 
@@ -209,3 +209,16 @@ def copy_batch(context: Context, copies: Sequence[Copy], stream: int) -> None:
         context.call("memcpy_batch.plain", targets, sources, sizes, count, *attributes, stream)
     else:
         context.get("memcpy_batch", targets, sources, sizes, count, *attributes, OUT, stream)
+
+
+def copy_rows(context: Context, first: Copy, rows: int, target_pitch: int, source_pitch: int, stream: int) -> None:
+    """Queues a copy of rows within the device. `first` is the first row, and a pitch is the step to the next."""
+    driver = context.driver
+    if context.api == "hip":
+        ends = first.target, target_pitch, first.source, source_pitch
+        context.call("memcpy_rows", *ends, first.size, rows, driver["d2d"], stream)
+        return
+    copy = CUDA_MEMCPY2D(WidthInBytes=first.size, Height=rows)
+    copy.dstMemoryType, copy.dstDevice, copy.dstPitch = driver["device_memory"], first.target, target_pitch
+    copy.srcMemoryType, copy.srcDevice, copy.srcPitch = driver["device_memory"], first.source, source_pitch
+    context.call("memcpy_rows", ctypes.pointer(copy), stream)

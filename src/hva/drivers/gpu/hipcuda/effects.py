@@ -70,6 +70,19 @@ def _corrupt_batch(call: Call) -> Any:
     return result
 
 
+def _shift_rows(args: list[Any]) -> None:
+    if isinstance(args[0], int):
+        args[0] += STRAY
+    else:
+        args[0].contents.dstDevice += STRAY
+
+
+def _corrupt_rows(call: Call) -> Any:
+    result, first = call.proceed(), call.args[0]
+    _spoil(call, first if isinstance(first, int) else first.contents.dstDevice, call.args[-1])
+    return result
+
+
 def _corrupt_upload(call: Call) -> Any:
     byte = ctypes.c_ubyte.from_address(call.args[1])
     byte.value ^= 1
@@ -100,6 +113,8 @@ EFFECTS: dict[tuple[str, str], Effect] = {
     ("shift", "stream_batch"): _first_write("address", STRAY),
     ("corrupt", "memcpy_batch"): _corrupt_batch,
     ("shift", "memcpy_batch"): _changed(_shift_batch),
+    ("corrupt", "memcpy_rows"): _corrupt_rows,
+    ("shift", "memcpy_rows"): _changed(_shift_rows),
     ("corrupt", "memcpy.to_symbol"): _corrupt_upload,
     ("shift", "memcpy.to_symbol"): _added({2: -STRAY, 3: STRAY}),
     ("corrupt", "memcpy.from_symbol"): _corrupt_download,

@@ -45,7 +45,8 @@ class PtxTarget:
 
 
 def ptx_target(unit: str) -> PtxTarget:
-    return {"tensor": PtxTarget(80), "tensor_fp8": PtxTarget(89, (12, 4))}.get(unit, PtxTarget())
+    later = {"tensor": PtxTarget(80), "tensor_fp8": PtxTarget(89, (12, 4)), "dependent": PtxTarget(90)}
+    return later.get(unit, PtxTarget())
 
 
 def units() -> list[str]:

@@ -98,6 +98,8 @@ class Region(Resource):
     flags: int = 0
     # The call that frees it.
     freed_by: str = "free"
+    # A synchronous copy waits for its data, even where it usually doesn't.
+    synchronous: bool = False
 
     @property
     def device(self) -> Device | None:

@@ -32,6 +32,7 @@ class Context(Resource):
     context: None = None
     # The retains of a primary context.
     references: int = 0
+    flags: int = 0
     # The devices whose memory its kernels may reach.
     peers: set[Device] = field(default_factory=set)
     # The error of its queued work, if any. From then on every call in the context reports it.

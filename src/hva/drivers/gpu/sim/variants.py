@@ -84,6 +84,9 @@ _ROCM_SYMBOLS: dict[str, Release] = {
     "hipMemAdvise_v2": (7, 1),
     "hipMemcpyBatchAsync": (7, 1),
     "hipStreamGetId": (7, 1),
+    "hipLibraryLoadFromFile": (7, 1),
+    "hipLibraryGetKernel": (7, 1),
+    "hipLibraryUnload": (7, 1),
 }
 
 

@@ -19,6 +19,26 @@ class CUmemcpyAttributes(Structure):
     )
 
 
+class CUDA_MEMCPY2D(Structure):
+    _fields_ = (
+        *(
+            field
+            for end in ("src", "dst")
+            for field in (
+                (f"{end}XInBytes", c_size_t),
+                (f"{end}Y", c_size_t),
+                (f"{end}MemoryType", c_int),
+                (f"{end}Host", c_void_p),
+                (f"{end}Device", c_void_p),
+                (f"{end}Array", c_void_p),
+                (f"{end}Pitch", c_size_t),
+            )
+        ),
+        ("WidthInBytes", c_size_t),
+        ("Height", c_size_t),
+    )
+
+
 _SIZES = POINTER(c_size_t)
 # Targets, sources, sizes and their count.
 _COPIES = [POINTER(c_void_p), POINTER(c_void_p), _SIZES, c_size_t]
@@ -44,6 +64,9 @@ DECLARATIONS = [
     function("memset", [c_void_p, c_ubyte, c_size_t], cuda="cuMemsetD8_v2"),
     function("memset_async", [c_void_p, c_int, c_size_t, c_void_p], hip="hipMemsetAsync"),
     function("memset_async", [c_void_p, c_ubyte, c_size_t, c_void_p], cuda="cuMemsetD8Async"),
+    # The target and its pitch, the source and its pitch, a row's bytes, and the number of rows.
+    function("memcpy_rows", [*_RANGE, *_RANGE, c_size_t, c_size_t, c_int, c_void_p], hip="hipMemcpy2DAsync"),
+    function("memcpy_rows", [POINTER(CUDA_MEMCPY2D), c_void_p], cuda="cuMemcpy2DAsync_v2"),
     # The peer calls name a device by its ordinal on HIP, and by its context on CUDA.
     function("memcpy_peer", _HIP_PEER_COPY, hip="hipMemcpyPeer"),
     function("memcpy_peer", _CUDA_PEER_COPY, cuda="cuMemcpyPeer"),
@@ -95,5 +118,17 @@ DECLARATIONS = [
     ),
     constant(
         "pointer_range_size", hip=("HIP_POINTER_ATTRIBUTE_RANGE_SIZE", 12), cuda=("CU_POINTER_ATTRIBUTE_RANGE_SIZE", 12)
+    ),
+    function(
+        "pointer_attributes",
+        [c_uint, POINTER(c_int), POINTER(c_void_p), c_void_p],
+        hip="hipDrvPointerGetAttributes",
+        cuda="cuPointerGetAttributes",
+    ),
+    function("pointer_set", [c_void_p, c_int, c_void_p], hip="hipPointerSetAttribute", cuda="cuPointerSetAttribute"),
+    constant(
+        "pointer_synchronous",
+        hip=("HIP_POINTER_ATTRIBUTE_SYNC_MEMOPS", 6),
+        cuda=("CU_POINTER_ATTRIBUTE_SYNC_MEMOPS", 6),
     ),
 ]

@@ -91,6 +91,7 @@ DECLARATIONS = [
         since=_EXTENDED,
     ),
     constant("launch_cluster", cuda=("CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION", 4)),
+    constant("launch_early", cuda=("CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION", 6)),
     constant(
         "can_cooperate",
         hip=("hipDeviceAttributeCooperativeLaunch", 10),

@@ -76,8 +76,16 @@ DECLARATIONS = [
     struct("pointer_attributes", hip=hipPointerAttribute_t),
     function("pointer_attribute", [POINTER(hipPointerAttribute_t), c_void_p], hip="hipPointerGetAttributes"),
     function("pointer_attribute", [c_void_p, c_int, c_void_p], cuda="cuPointerGetAttribute"),
-    constant("pointer_memory_type", cuda=("CU_POINTER_ATTRIBUTE_MEMORY_TYPE", 2)),
-    constant("pointer_device", cuda=("CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL", 9)),
+    constant(
+        "pointer_memory_type",
+        hip=("HIP_POINTER_ATTRIBUTE_MEMORY_TYPE", 2),
+        cuda=("CU_POINTER_ATTRIBUTE_MEMORY_TYPE", 2),
+    ),
+    constant(
+        "pointer_device",
+        hip=("HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL", 9),
+        cuda=("CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL", 9),
+    ),
     constant("host_memory", hip=("hipMemoryTypeHost", 1), cuda=("CU_MEMORYTYPE_HOST", 1)),
     constant("device_memory", hip=("hipMemoryTypeDevice", 2), cuda=("CU_MEMORYTYPE_DEVICE", 2)),
     # The kinds of pinned memory that a NIC may be given, and whether a GPU lets a NIC into its own.
@@ -85,6 +93,12 @@ DECLARATIONS = [
     constant("pinned_coherent", hip=("hipHostMallocCoherent", 0x40000000)),
     constant("pinned_noncoherent", hip=("hipHostMallocNonCoherent", 0x80000000)),
     constant("has_gpudirect", cuda=("CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED", 116)),
+    # The flush that makes a NIC's writes visible to the GPU.
+    function("flush_remote_writes", [c_int, c_int], cuda="cuFlushGPUDirectRDMAWrites"),
+    constant("flush_options", cuda=("CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS", 117)),
+    constant("flush_by_host", cuda=("CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST", 1)),
+    constant("flush_current_context", cuda=("CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX", 0)),
+    constant("flush_to_owner", cuda=("CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER", 100)),
     # Stream-ordered allocation, its pools, and HIP's special kinds of device memory.
     function("alloc_async", [*_ALLOC, c_void_p], hip="hipMallocAsync", cuda="cuMemAllocAsync"),
     function("free_async", [c_void_p, c_void_p], hip="hipFreeAsync", cuda="cuMemFreeAsync"),

@@ -7,13 +7,14 @@ driver's counterpart of a host symbol.
 
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 
-from hva.drivers.gpu.tables._declare import constant, function
+from hva.drivers.gpu.tables._declare import Versions, constant, function
 from hva.drivers.table import Infallible
 
 # The binary, the symbol, and its name on the host and on the device.
 _NAMED = [c_void_p, c_void_p, c_char_p, c_char_p]
 _OPTIONS = [c_void_p, c_void_p, c_uint]
 _SYMBOL_COPY = [c_void_p, c_void_p, c_size_t, c_size_t, c_int]
+_LIBRARIES: Versions = {"hip": (7, 1)}
 
 
 DECLARATIONS = [
@@ -61,7 +62,21 @@ DECLARATIONS = [
         "register_variable", [*_NAMED, c_int, c_size_t, c_int, c_int], hip="__hipRegisterVar", returns=Infallible()
     ),
     function("library_load", [POINTER(c_void_p), c_void_p, *_OPTIONS, *_OPTIONS], cuda="cuLibraryLoadData"),
-    function("library_kernel", [POINTER(c_void_p), c_void_p, c_char_p], cuda="cuLibraryGetKernel"),
+    function(
+        "library_load.file",
+        [POINTER(c_void_p), c_char_p, *_OPTIONS, *_OPTIONS],
+        hip="hipLibraryLoadFromFile",
+        cuda="cuLibraryLoadFromFile",
+        since=_LIBRARIES,
+    ),
+    function("library_unload", [c_void_p], hip="hipLibraryUnload", cuda="cuLibraryUnload", since=_LIBRARIES),
+    function(
+        "library_kernel",
+        [POINTER(c_void_p), c_void_p, c_char_p],
+        hip="hipLibraryGetKernel",
+        cuda="cuLibraryGetKernel",
+        since=_LIBRARIES,
+    ),
     function(
         "symbol_function",
         [POINTER(c_void_p), c_void_p],
@@ -70,6 +85,7 @@ DECLARATIONS = [
         since={"hip": (6, 2)},
     ),
     function("symbol_address", [POINTER(c_void_p), POINTER(c_size_t), c_void_p, c_char_p], cuda="cuLibraryGetGlobal"),
+    function("symbol_address", [POINTER(c_void_p), c_void_p], hip="hipGetSymbolAddress"),
     function("memcpy.to_symbol", _SYMBOL_COPY, hip="hipMemcpyToSymbol"),
     function("memcpy.from_symbol", _SYMBOL_COPY, hip="hipMemcpyFromSymbol"),
 ]

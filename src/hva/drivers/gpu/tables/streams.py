@@ -7,6 +7,7 @@ from ctypes import (
     Union,
     c_float,
     c_int,
+    c_ubyte,
     c_uint,
     c_uint32,
     c_uint64,
@@ -46,6 +47,14 @@ class CUstreamBatchMemOpParams(Union):
     _fields_ = _OPERATION
 
 
+class hipIpcEventHandle_t(Structure):
+    _fields_ = (("reserved", c_ubyte * 64),)
+
+
+class CUipcEventHandle(Structure):
+    _fields_ = hipIpcEventHandle_t._fields_
+
+
 _32 = [c_void_p, c_void_p, c_uint32, c_uint]
 _64 = [c_void_p, c_void_p, c_uint64, c_uint]
 
@@ -53,7 +62,13 @@ _64 = [c_void_p, c_void_p, c_uint64, c_uint]
 DECLARATIONS = [
     # Streams, events and host functions.
     function("stream_create", [POINTER(c_void_p), c_uint], hip="hipStreamCreateWithFlags", cuda="cuStreamCreate"),
-    function("stream_create.priority", [POINTER(c_void_p), c_uint, c_int], hip="hipStreamCreateWithPriority"),
+    function(
+        "stream_create.priority",
+        [POINTER(c_void_p), c_uint, c_int],
+        hip="hipStreamCreateWithPriority",
+        cuda="cuStreamCreateWithPriority",
+    ),
+    function("stream_priority", [c_void_p, POINTER(c_int)], hip="hipStreamGetPriority", cuda="cuStreamGetPriority"),
     constant("stream_non_blocking", hip=("hipStreamNonBlocking", 1), cuda=("CU_STREAM_NON_BLOCKING", 1)),
     function("stream_destroy", [c_void_p], hip="hipStreamDestroy", cuda="cuStreamDestroy_v2"),
     function("stream_wait", [c_void_p], hip="hipStreamSynchronize", cuda="cuStreamSynchronize"),
@@ -97,6 +112,14 @@ DECLARATIONS = [
         cuda="cuEventElapsedTime",
         until={"cuda": (13, 0)},
     ),
+    # The handles that share an event with another process.
+    constant("event_interprocess", hip=("hipEventInterprocess", 4), cuda=("CU_EVENT_INTERPROCESS", 4)),
+    constant("has_ipc_events", cuda=("CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED", 125)),
+    struct("event_handle", hip=hipIpcEventHandle_t, cuda=CUipcEventHandle),
+    function("event_export", [POINTER(hipIpcEventHandle_t), c_void_p], hip="hipIpcGetEventHandle"),
+    function("event_export", [POINTER(CUipcEventHandle), c_void_p], cuda="cuIpcGetEventHandle"),
+    function("event_open", [POINTER(c_void_p), hipIpcEventHandle_t], hip="hipIpcOpenEventHandle"),
+    function("event_open", [POINTER(c_void_p), CUipcEventHandle], cuda="cuIpcOpenEventHandle"),
     # A stream waits for a word of memory or writes one, singly or in a batch. HIP's waits also take a mask.
     function("stream_wait_value.32", [*_32, c_uint32], hip="hipStreamWaitValue32"),
     function("stream_wait_value.64", [*_64, c_uint64], hip="hipStreamWaitValue64"),

@@ -14,6 +14,9 @@ from hva.drivers.gpu.sim.status import RefusalError, Status, require, require_fl
 
 CU_COMPUTEMODE_EXCLUSIVE_PROCESS = 3
 
+CU_CTX_SYNC_MEMOPS = 0x80
+CU_CTX_FLAGS_MASK = 0xFF
+
 CU_LIMIT_STACK_SIZE = hipLimitStackSize = 0
 
 _DEFAULT = 1024
@@ -122,8 +125,10 @@ def pop(driver: Driver, out: Optional64) -> None:
 @export(cuda="cuCtxCreate_v2")
 def create(driver: Driver, out: Out64, flags: Unsigned, ordinal: Int) -> None:
     """Creates a context, and pushes it onto the thread's stack."""
-    require_flags(flags, 0xFF)
-    context = driver.started(driver.add(Context(device=_claim(driver, driver.device(ordinal)), references=1)))
+    require_flags(flags, CU_CTX_FLAGS_MASK)
+    context = driver.started(
+        driver.add(Context(device=_claim(driver, driver.device(ordinal)), references=1, flags=flags))
+    )
     driver.thread.contexts.append(context)
     out.set(context.handle)
 
@@ -143,6 +148,17 @@ def destroy(driver: Driver, handle: Address) -> None:
     context.references = 0
     if driver.thread.contexts[-1:] == [context]:
         driver.thread.contexts.pop()
+
+
+@export(cuda="cuCtxGetFlags")
+def get_flags(driver: Driver, out: Out32) -> None:
+    out.set(driver.context().flags)
+
+
+@export(cuda="cuCtxSetFlags")
+def set_flags(driver: Driver, flags: Unsigned) -> None:
+    require_flags(flags, CU_CTX_FLAGS_MASK)
+    driver.context().flags = flags
 
 
 class _Stacks(dict[Context, int]):

@@ -6,7 +6,7 @@ Whether a call waits follows CUDA's "API synchronization behavior", which HIP mi
 import ctypes
 from typing import Literal
 
-from hva.drivers.gpu.sim.calls.contexts import live_context
+from hva.drivers.gpu.sim.calls.contexts import CU_CTX_SYNC_MEMOPS, live_context
 from hva.drivers.gpu.sim.devices import Device
 from hva.drivers.gpu.sim.driver import Driver
 from hva.drivers.gpu.sim.library import Address, Int, Out32, Size, Unsigned, export
@@ -15,6 +15,7 @@ from hva.drivers.gpu.sim.rates import Rates
 from hva.drivers.gpu.sim.resources import Work
 from hva.drivers.gpu.sim.starts import record
 from hva.drivers.gpu.sim.status import Status, require, require_flags
+from hva.drivers.gpu.tables.copies import CUDA_MEMCPY2D
 
 # The side that the caller says a pointer is on.
 Side = Literal["host", "device", "any"]
@@ -29,9 +30,14 @@ _KINDS: dict[int, tuple[Side, Side]] = {
     1024: ("device", "device"),
 }
 
+hipMemcpyDeviceToDevice = 3
 hipDevP2PAttrNativeAtomicSupported = 2
 CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED = 3
 _XGMI = 4
+
+CU_MEMORYTYPE_DEVICE = 2
+# What cuMemAllocPitch rounds to. CUDA may refuse any other pitch within a device.
+_PITCH = 512
 
 
 def locate(driver: Driver, address: int, size: int, side: Side) -> tuple[Region, ...]:
@@ -70,8 +76,14 @@ def copy(driver: Driver, target: int, source: int, size: int, sides: tuple[Side,
 
     work = Work(run=run, seconds=seconds, uses=targets + sources)
     operation = driver.scheduler.enqueue(stream, work)
-    if not staged and not stream.capture and _waits(targets, sources, synchronous=handle is None):
+    usually = not staged and not stream.capture and _waits(targets, sources, synchronous=handle is None)
+    if usually or (handle is None and _is_told_to_wait(driver, targets + sources)):
         driver.wait(stream.context, [operation])
+
+
+def _is_told_to_wait(driver: Driver, regions: tuple[Region, ...]) -> bool:
+    """Tells whether SYNC_MEMOPS is set on the context, or on all of the memory, as HIP wants it."""
+    return bool(driver.context().flags & CU_CTX_SYNC_MEMOPS) or all(region.synchronous for region in regions)
 
 
 def _waits(targets: tuple[Region, ...], sources: tuple[Region, ...], *, synchronous: bool) -> bool:
@@ -129,6 +141,39 @@ _export_cuda_copies("cuMemcpyHtoD_v2", "cuMemcpyHtoDAsync_v2", ("device", "host"
 _export_cuda_copies("cuMemcpyDtoH_v2", "cuMemcpyDtoHAsync_v2", ("host", "device"))
 _export_cuda_copies("cuMemcpyDtoD_v2", "cuMemcpyDtoDAsync_v2", ("device", "device"))
 _export_cuda_copies("cuMemcpy", "cuMemcpyAsync", ("any", "any"))
+
+
+@export(hip="hipMemcpy2DAsync")
+def copy_rows(
+    driver: Driver,
+    target: Address,
+    target_pitch: Size,
+    source: Address,
+    source_pitch: Size,
+    width: Size,
+    rows: Size,
+    kind: Int,
+    stream: Address,
+) -> None:
+    require(width <= min(target_pitch, source_pitch), "a row is longer than its pitch")
+    sides = _sides(kind)
+    for address, pitch, side in zip((target, source), (target_pitch, source_pitch), sides, strict=True):
+        if rows and width:
+            locate(driver, address, (rows - 1) * pitch + width, side)
+    for row in range(rows):
+        copy(driver, target + row * target_pitch, source + row * source_pitch, width, sides, stream)
+
+
+@export(cuda="cuMemcpy2DAsync_v2")
+def cuda_copy_rows(driver: Driver, address: Address, stream: Address) -> None:
+    require(address, "the copy is NULL")
+    given = CUDA_MEMCPY2D.from_address(address)
+    plain = not (given.srcXInBytes or given.srcY or given.dstXInBytes or given.dstY)
+    within = given.srcMemoryType == given.dstMemoryType == CU_MEMORYTYPE_DEVICE
+    require(plain and within, "only whole rows of device memory are simulated", Status.NOT_SUPPORTED)
+    require(not (given.srcPitch % _PITCH or given.dstPitch % _PITCH), f"a pitch is no multiple of {_PITCH}")
+    ends = given.dstDevice or 0, given.dstPitch, given.srcDevice or 0, given.srcPitch
+    copy_rows(driver, *ends, given.WidthInBytes, given.Height, hipMemcpyDeviceToDevice, stream)
 
 
 @export(hip="hipMemset", cuda="cuMemsetD8_v2")

@@ -1,4 +1,4 @@
-"""Memory that leaves the process: descriptors, fabric handles, IPC handles and dma-bufs.
+"""Memory and events that leave the process: descriptors, fabric handles, IPC handles and dma-bufs.
 
 A dma-buf's descriptor is the allocation's memfd, so it can be mapped.
 Fabric and IPC handles name the exporter's memfd by process and number, and the importer opens it through /proc.
@@ -16,6 +16,7 @@ from hva.drivers.gpu.sim.calls.devices import attribute
 from hva.drivers.gpu.sim.calls.hsa import refuse
 from hva.drivers.gpu.sim.calls.memory import allocation_at
 from hva.drivers.gpu.sim.calls.multicast import Multicast, new_object
+from hva.drivers.gpu.sim.calls.streams import CU_EVENT_DISABLE_TIMING, CU_EVENT_INTERPROCESS, Event
 from hva.drivers.gpu.sim.calls.virtual import (
     CU_MEM_ALLOCATION_TYPE_PINNED,
     CU_MEM_HANDLE_TYPE_FABRIC,
@@ -32,8 +33,10 @@ from hva.drivers.gpu.sim.devices import Device, release_of
 from hva.drivers.gpu.sim.driver import Driver
 from hva.drivers.gpu.sim.library import Address, Int, Out32, Out64, Size, Unsigned, export
 from hva.drivers.gpu.sim.memory import PAGE, Pages, reopen, round_up
+from hva.drivers.gpu.sim.shared_events import SharedRecords
 from hva.drivers.gpu.sim.status import RefusalError, Status, require, require_flags
 from hva.drivers.gpu.tables.memory import CUipcMemHandle
+from hva.drivers.gpu.tables.streams import CUipcEventHandle
 
 CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = hipIpcMemLazyEnablePeerAccess = 1
 
@@ -44,6 +47,11 @@ _FABRIC_HANDLE = struct.Struct("5Q24s")
 
 CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = hipMemRangeHandleTypeDmaBufFd = 1
 CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE = hipMemRangeFlagDmaBufMappingTypePcie = 1
+
+CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST = 1
+CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX = 0
+CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER = 100
+CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES = 200
 
 
 @dataclass
@@ -181,6 +189,38 @@ def close_handle(driver: Driver, address: Address) -> None:
     opened.references -= 1
     if not opened.references:
         driver.remove(opened)
+
+
+attribute(1, cuda=("IPC_EVENT_SUPPORTED", 125))
+
+
+@export(hip="hipIpcGetEventHandle", cuda="cuIpcGetEventHandle")
+def get_event_handle(driver: Driver, out: Out64, handle: Address) -> None:
+    event = driver.get(Event, handle)
+    require(event.shared and not event.shared.imported, "the event was not made to be shared", Status.INVALID_HANDLE)
+    ctypes.memmove(out.address, _pack_handle(event.records().pages, 0, None), _HANDLE.size)
+
+
+@export(hip="hipIpcOpenEventHandle", cuda="cuIpcOpenEventHandle")
+def open_event_handle(driver: Driver, out: Out64, handle: CUipcEventHandle) -> None:
+    process, descriptor, inode, size, _ = _HANDLE.unpack(bytes(handle))
+    require(process != os.getpid(), "the handle is this process's own", Status.INVALID_CONTEXT)
+    require(not size, "the handle is an allocation's", Status.INVALID_HANDLE)
+    shared = SharedRecords(Pages(reopen(process, descriptor, inode)), imported=True)
+    flags = CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS
+    out.set(driver.add(Event(context=driver.context(), flags=flags, shared=shared)).handle)
+
+
+attribute(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST, cuda=("GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS", 117))
+
+
+@export(cuda="cuFlushGPUDirectRDMAWrites")
+def flush_remote_writes(driver: Driver, target: Int, scope: Int) -> None:
+    """Runs no queued work. A NIC writes straight into the memfd, so none of its writes is ever pending."""
+    driver.context()
+    require(target == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX, f"{target} is no target")
+    scopes = CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES
+    require(scope in scopes, f"{scope} is no scope")
 
 
 attribute(since((7, 12)), hip=("DmaBufSupported", 93), cuda=("DMA_BUF_SUPPORTED", 124))

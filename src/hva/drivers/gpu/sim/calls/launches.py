@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from hva.drivers.gpu.kernels import image
 from hva.drivers.gpu.sim import variants
 from hva.drivers.gpu.sim.calls.devices import attribute
 from hva.drivers.gpu.sim.calls.modules import Kernel, kernel_by_symbol, kernel_of
@@ -20,6 +21,7 @@ from hva.drivers.gpu.tables.launches import SHAPE, CUlaunchConfig, dim3, hipFunc
 
 CU_LAUNCH_ATTRIBUTE_COOPERATIVE = hipLaunchAttributeCooperative = 2
 CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
+CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 _BLOCKS_PER_UNIT = 32
 _PORTABLE_CLUSTER = 8
@@ -201,6 +203,11 @@ def hip_extended(driver: Driver, address: Address, symbol: Address, params: Addr
     _launch(driver, kernel, shape, config.dynamicSmemBytes, config.stream or 0, params, cooperative=cooperative)
 
 
+def _awaits_the_kernel_ahead(kernel: Kernel) -> bool:
+    from_its_start = image(kernel.module.unit, "cuda").partition(f".entry {kernel.signature.name}(".encode())[2]
+    return b"griddepcontrol.wait" in from_its_start.partition(b".entry ")[0]
+
+
 @export(cuda="cuLaunchKernelEx")
 def cuda_extended(driver: Driver, address: Address, handle: Address, params: Address, extra: Address) -> None:
     require(address and not extra, "no configuration, or arguments in `extra`")
@@ -211,6 +218,9 @@ def cuda_extended(driver: Driver, address: Address, handle: Address, params: Add
             size, *others = each.value.clusterDim
             fits = 0 < size <= _PORTABLE_CLUSTER and others == [1, 1] and shape[0] % size == 0
             require(fits, f"{shape[0]} blocks make no clusters of {size}", Status.INVALID_CLUSTER_SIZE)
+        elif each.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION:
+            # The overlap is the driver's choice, and here there is none. So the kernel's code is read instead.
+            require(_awaits_the_kernel_ahead(kernel_of(driver, handle)), "the kernel may start early, and never waits")
         else:
             require(each.id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE, f"attribute {each.id} is not simulated")
             cooperative = bool(each.value.cooperative)

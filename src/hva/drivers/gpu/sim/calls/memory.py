@@ -29,6 +29,7 @@ CU_POINTER_ATTRIBUTE_CONTEXT = 1
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
 CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3
 CU_POINTER_ATTRIBUTE_HOST_POINTER = 4
+CU_POINTER_ATTRIBUTE_SYNC_MEMOPS = 6
 CU_POINTER_ATTRIBUTE_BUFFER_ID = 7
 CU_POINTER_ATTRIBUTE_IS_MANAGED = 8
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
@@ -194,6 +195,7 @@ def one_attribute(driver: Driver, out: Address, number: Int, address: Address) -
         CU_POINTER_ATTRIBUTE_CONTEXT: (Out64, region.context.handle if region.context else 0),
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE: (Out32, _memory_type(region)),
         CU_POINTER_ATTRIBUTE_DEVICE_POINTER: (Out64, address),
+        CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: (Out32, region.synchronous),
         CU_POINTER_ATTRIBUTE_BUFFER_ID: (Out64, region.handle),
         CU_POINTER_ATTRIBUTE_IS_MANAGED: (Out32, region.kind == "managed"),
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: (Out32, _ordinal(driver, region)),
@@ -206,3 +208,25 @@ def one_attribute(driver: Driver, out: Address, number: Int, address: Address) -
     require(number in answers, f"{region} has no attribute {number}")
     result, value = answers[number]
     result(out).set(value)
+
+
+@export(hip="hipDrvPointerGetAttributes", cuda="cuPointerGetAttributes")
+def several_attributes(driver: Driver, count: Unsigned, numbers: Address, outs: Address, address: Address) -> None:
+    """Reads attributes of a pointer. One that the driver doesn't know is no error, and gets defaults."""
+    require(count and numbers and outs, "no attribute is asked for")
+    defaults = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE: 0, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: hipInvalidDeviceId}
+    asked = (ctypes.c_int * count).from_address(numbers), (ctypes.c_uint64 * count).from_address(outs)
+    for number, out in zip(*asked, strict=True):
+        if driver.memory.at(address):
+            one_attribute(driver, out, number, address)
+        else:
+            require(number in defaults, f"the default of attribute {number} is not simulated", Status.NOT_SUPPORTED)
+            Out32(out).set(defaults[number])
+
+
+@export(hip="hipPointerSetAttribute", cuda="cuPointerSetAttribute")
+def set_attribute(driver: Driver, value: Address, number: Int, address: Address) -> None:
+    require(value and number == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, f"attribute {number} can't be set")
+    region = _known(driver, address, Status.INVALID_VALUE)
+    require(driver.api == "hip" or region.freed_by != "unmap", "virtual memory takes none", Status.NOT_SUPPORTED)
+    region.synchronous = bool(ctypes.c_uint.from_address(value).value)

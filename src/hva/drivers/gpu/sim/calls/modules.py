@@ -76,14 +76,17 @@ def load(driver: Driver, out: Out64, image: Text) -> None:
     out.set(load_image(driver, image or b""))
 
 
-@export(hip="hipModuleLoad", cuda="cuModuleLoad")
-def load_file(driver: Driver, out: Out64, path: Text) -> None:
+def _read_image(path: bytes | None) -> bytes:
     require(path is not None, "the path is NULL")
     try:
-        image = Path(os.fsdecode(path or b"")).read_bytes()
+        return Path(os.fsdecode(path or b"")).read_bytes()
     except OSError as error:
         raise RefusalError(Status.FILE_NOT_FOUND, str(error)) from None
-    out.set(load_image(driver, image))
+
+
+@export(hip="hipModuleLoad", cuda="cuModuleLoad")
+def load_file(driver: Driver, out: Out64, path: Text) -> None:
+    out.set(load_image(driver, _read_image(path)))
 
 
 @export(hip="hipModuleUnload", cuda="cuModuleUnload")
@@ -235,7 +238,36 @@ def load_library(
     out.set(driver.add(Binary(context=None, image=image or b"")).handle)
 
 
-@export(cuda="cuLibraryGetKernel")
+@export(hip="hipLibraryLoadFromFile", cuda="cuLibraryLoadFromFile")
+def load_library_file(
+    driver: Driver,
+    out: Out64,
+    path: Text,
+    jit_options: Address,
+    jit_values: Address,
+    jit_count: Unsigned,
+    options: Address,
+    values: Address,
+    count: Unsigned,
+) -> None:
+    require(not jit_count and not count, "options are not simulated", Status.NOT_SUPPORTED)
+    out.set(driver.add(Binary(context=None, image=_read_image(path), owned_by_caller=True)).handle)
+
+
+@export(hip="hipLibraryUnload", cuda="cuLibraryUnload")
+def unload_library(driver: Driver, handle: Address) -> None:
+    """Ends the library, the handles of its kernels, and its module in every context."""
+    binary, symbols = driver.get(Binary, handle), driver.state(Symbols)
+    for symbol in [symbol for symbol, (owner, _) in symbols.items() if owner is binary]:
+        del symbols[symbol]
+        driver.remove(driver.get(Resource, symbol))
+    for module in binary.modules.values():
+        if module.handle in driver.resources:
+            unload(driver, module.handle)
+    driver.remove(binary)
+
+
+@export(hip="hipLibraryGetKernel", cuda="cuLibraryGetKernel")
 def library_kernel(driver: Driver, out: Out64, handle: Address, text: Text) -> None:
     """Looks a kernel up without loading it. Its first use in a context loads it."""
     binary, name = driver.get(Binary, handle), (text or b"").decode(errors="replace")
@@ -260,6 +292,11 @@ def _variable(driver: Driver, symbol: int, size: int, offset: int) -> int:
     module, name = _meaning(driver, symbol)
     require(name in module.globals and offset + size <= module.globals[name].size, f"the range is not within {name}")
     return module.globals[name].address + offset
+
+
+@export(hip="hipGetSymbolAddress")
+def symbol_address(driver: Driver, out: Out64, symbol: Address) -> None:
+    out.set(_variable(driver, symbol, 0, 0))
 
 
 @export(hip="hipMemcpyToSymbol")

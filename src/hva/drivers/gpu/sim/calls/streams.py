@@ -11,8 +11,9 @@ from hva.drivers.gpu.sim.calls.devices import attribute
 from hva.drivers.gpu.sim.driver import Driver
 from hva.drivers.gpu.sim.graphs import Capture, Captures, Node
 from hva.drivers.gpu.sim.library import Address, Int, Optional32, Out32, Out64, OutFloat, Size, Unsigned, export
-from hva.drivers.gpu.sim.memory import Region
+from hva.drivers.gpu.sim.memory import PAGE, Region
 from hva.drivers.gpu.sim.resources import Context, Operation, Resource, Stream, Work
+from hva.drivers.gpu.sim.shared_events import SharedRecords
 from hva.drivers.gpu.sim.status import Status, require, require_flags
 from hva.drivers.gpu.tables.streams import CUstreamBatchMemOpParams
 
@@ -134,13 +135,27 @@ class Event(Resource):
     times: list[int] = field(default_factory=list)
     # If that record was on a capturing stream: the capture, and the nodes that the event stands for.
     captured: tuple[Capture, list[Node]] | None = None
+    # Set for an event that other processes may open.
+    shared: SharedRecords | None = None
+
+    def records(self) -> SharedRecords:
+        """Returns what the processes share. Using an event that its exporter has destroyed is undefined."""
+        assert self.shared
+        require(not self.shared.is_destroyed(), "the exporter has destroyed the event", Status.INVALID_HANDLE)
+        return self.shared
+
+    def release(self) -> None:
+        if self.shared:
+            self.shared.close()
+            self.shared = None
 
 
 @export(hip="hipEventCreateWithFlags", cuda="cuEventCreate")
 def create_event(driver: Driver, out: Out64, flags: Unsigned) -> None:
     require_flags(flags, _FLAGS[driver.api])
     require(flags & CU_EVENT_DISABLE_TIMING or not flags & CU_EVENT_INTERPROCESS, "a shared event can't keep time")
-    out.set(driver.add(Event(context=driver.context(), flags=flags)).handle)
+    shared = SharedRecords(driver.memory.new_pages(PAGE, None)) if flags & CU_EVENT_INTERPROCESS else None
+    out.set(driver.add(Event(context=driver.context(), flags=flags, shared=shared)).handle)
 
 
 @export(hip="hipEventCreate")
@@ -167,7 +182,25 @@ def record_on(driver: Driver, event: Event, stream: Stream, after: list[Operatio
     times = event.times = []
     event.captured = None
     event.record = [driver.scheduler.enqueue(stream, Work(run=lambda: times.append(stream.clock.picoseconds)), after)]
+    if event.shared:
+        # Another process may wait for this record while this one makes no call.
+        number = event.records().add()
+        announce = Work(run=lambda: event.records().reach(number), uses=(event,), watched=True)
+        event.record = [driver.scheduler.enqueue(stream, announce)]
     return event.record[0]
+
+
+def _wait_for_record(event: Event, stream: Stream) -> Work:
+    """Returns the work that waits for the event's last record so far. Another process may have made that."""
+    if not event.shared:
+        return Work()
+    number = event.records().last()
+
+    def run() -> None:
+        while not (event.records().has_reached(number) or stream.context.fault):
+            time.sleep(_POLL_S)
+
+    return Work(run=run, uses=(event,), threaded=True)
 
 
 @export(hip="hipStreamWaitEvent", cuda="cuStreamWaitEvent")
@@ -178,13 +211,16 @@ def stream_wait(driver: Driver, stream: Address, handle: Address, flags: Unsigne
     if event.captured:
         event.captured[0].join(driver.stream(stream), event.captured[1])
     else:
-        driver.scheduler.enqueue(driver.stream(stream), Work(), event.record)
+        driver.scheduler.enqueue(waiting := driver.stream(stream), _wait_for_record(event, waiting), event.record)
 
 
 @export(hip="hipEventSynchronize", cuda="cuEventSynchronize")
 def synchronize_event(driver: Driver, handle: Address) -> None:
     event = driver.get(Event, handle)
     driver.wait(event.context, event.record)
+    if event.shared:
+        apart = Stream(context=event.context, blocking=False)
+        driver.wait(event.context, [driver.scheduler.enqueue(apart, _wait_for_record(event, apart))])
 
 
 @export(hip="hipEventQuery", cuda="cuEventQuery")
@@ -192,6 +228,9 @@ def query_event(driver: Driver, handle: Address) -> None:
     event = driver.get(Event, handle)
     driver.scheduler.poll(event.record)
     event.context.check()
+    if event.shared:
+        records = event.records()
+        require(records.has_reached(records.last()), "another process's work is still queued", Status.NOT_READY)
 
 
 @export(hip="hipEventElapsedTime", cuda="cuEventElapsedTime cuEventElapsedTime_v2")
