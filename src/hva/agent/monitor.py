@@ -13,7 +13,7 @@ from hva.agent.channel import Channel
 from hva.agent.fork_server import ForkServer
 from hva.agent.loop import WorkerLoop
 from hva.agent.processes import DEATH_WAIT_S, Capture, describe_exit
-from hva.agent.worker import AWAITING, partner_ended
+from hva.agent.worker import partner_ended
 from hva.drivers.call_hooks import RECORD_SIZE, CrashRecord
 from hva.drivers.collective.log import excerpt, read_ends, read_route
 from hva.drivers.linux import memory_file
@@ -30,7 +30,7 @@ from hva.model.messages import (
     PeerMessage,
     Ping,
 )
-from hva.model.result import STARTING, Result
+from hva.model.result import AWAITING, STARTING, Result
 from hva.model.units import KiB
 
 # Of what one job adds to a library's log, so much of each end is read.

@@ -73,12 +73,11 @@ from hva.model.messages import (
     ToWorker,
     TryCpu,
 )
-from hva.model.result import Result
+from hva.model.result import AWAITING, Result
 from hva.model.settings import Settings
 from hva.model.units import MiB
 
-# How the name of the call in flight begins while a rank waits for another.
-AWAITING = _AWAITING_THE_OTHER, _AWAITING_ONE_OF_MANY = "a wait for the other rank", "a wait for rank "
+_AWAITING_THE_OTHER, _AWAITING_ONE_OF_MANY = AWAITING
 # What one rank may send at once. The rest of a message is for its receivers' numbers.
 _PAYLOAD_LIMIT = MESSAGE_LIMIT - MiB
 

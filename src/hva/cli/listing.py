@@ -1,12 +1,14 @@
 """`hva --list` and `hva --lint`."""
 
 import os
+from datetime import date
 
 from hva.agent.loop import Loop
 from hva.cli import streams
-from hva.gate.authoring import idle_rows
+from hva.gate.authoring import CATCH_ALL, idle_rows, lacks_only_our_checks
 from hva.gate.policy import Policy
 from hva.gate.selection import api_of, select, time_limit, without_unwanted_synthetic
+from hva.gate.waivers import refuse_bad_causes
 from hva.launch.interrupts import interruptible
 from hva.launch.session import Session
 from hva.machine.files import Root
@@ -39,16 +41,30 @@ def list_checks(settings: Settings) -> int:
 def lint_policy(settings: Settings) -> int:
     with interruptible() as loop:
         catalogue = describe_checks(loop, settings)
+        refuse_bad_causes(settings.config.waivers)
         specs = select(catalogue, settings)
         policy = _policy(loop, settings, specs)
+    for waiver in (each for each in settings.config.waivers if each.until < date.today()):
+        streams.complain(f"warning: the waiver of {waiver.cause} on {waiver.part} ran out after {waiver.until}")
+    if policy is None and settings.config.waivers:
+        streams.emit(f"lint: {len(settings.config.waivers)} waiver(s) are valid; there is no policy for this platform")
+        return 0
     if policy is None:
         raise UsageError("--lint: there is no policy for this platform; name one with --policy or --vendor")
     for warning in idle_rows(policy, [spec.id for spec in catalogue]):
         streams.complain(f"warning: {warning}")
     specs, api = without_unwanted_synthetic(specs, settings, policy), _api(settings)
-    unlisted = [(spec.id, spec.category_on(api), "NOT IN POLICY") for spec in specs if not policy.rows_for(spec.id)]
-    table = columns([("TEST ID", "CATEGORY", "STATUS"), *unlisted])
-    streams.emit("\n".join([*table, f"lint: {policy.path} lists {len(specs) - len(unlisted)} of {len(specs)} checks"]))
+    unlisted = [spec for spec in specs if not policy.rows_for(spec.id)]
+    lines = [f"lint: {policy.path} lists {len(specs) - len(unlisted)} of {len(specs)} checks"]
+    if lacks_only_our_checks(policy, specs):
+        lines += [
+            f"lint: it has all of ROCm's suite; to run the {len(unlisted)} others where they apply, add this row:",
+            CATCH_ALL,
+        ]
+    else:
+        rows = [(spec.id, spec.category_on(api), "NOT IN POLICY") for spec in unlisted]
+        lines[:0] = columns([("TEST ID", "CATEGORY", "STATUS"), *rows])
+    streams.emit("\n".join(lines))
     return int(bool(unlisted))
 
 

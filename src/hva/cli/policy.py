@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
     for path, report in zip(arguments.reports, reports, strict=True):
         if report.mode != "discovery":
             raise UsageError(f"{path}: a policy chose this run's checks; a draft needs discovery runs: see --no-policy")
-        if report.stopped or not report.tests:
+        if report.stopped or not report.checks:
             raise UsageError(f"{path}: this run is not complete: {report.stopped or 'it has no check'}")
 
     drafted = list(draft(reports))

@@ -63,6 +63,7 @@ def finding(
     *,
     severity: Severity = "error",
     remedy: str | None = None,
+    lacking: int | None = None,
 ) -> Finding:
     """Makes a finding of a cause in the table.
 
@@ -77,6 +78,7 @@ def finding(
         evidence=evidence,
         summary=summary,
         remedy=remedy or cause.remedy,
+        lacking=lacking,
     )
 
 

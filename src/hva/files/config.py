@@ -9,9 +9,10 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from hva.files.storage import decode_text, read_input
+from hva.files.waivers import FORM, waiver_from
 from hva.model.errors import UsageError, near_misses
 from hva.model.expectations import checked
-from hva.model.settings import Config
+from hva.model.settings import Config, Waiver
 
 # tomllib's time and memory grow with the square of a key's parts.
 _MOST_KEY_PARTS = 32
@@ -57,11 +58,24 @@ def _read_file(path: str) -> dict[str, Any]:
         raise UsageError(f"{path}:{line[1] if line else len(text.splitlines())}: not TOML: {cause[:200]}") from None
     values: dict[str, Any] = {}
     for name, value in settings:
+        if name == "waivers" and isinstance(value, list):
+            values[name] = tuple(_waivers(value, path, text))
+            continue
         try:
             _assign(values, name, value, strict=True)
         except ValueError as error:
             raise UsageError(f"{path}:{_line_of(name, text)}: {error}") from None
     return values
+
+
+def _waivers(tables: Sequence[object], path: str, text: str) -> Iterator[Waiver]:
+    for number, table in enumerate(tables):
+        try:
+            yield waiver_from(table)
+        except ValueError as error:
+            headers = list(re.finditer(r"^[ \t]*\[\[[ \t]*waivers[ \t]*\]\]", text, re.M))
+            line = _line_at(headers[number].start(), text) if headers[number:] else _line_of("waivers", text)
+            raise UsageError(f"{path}:{line}: {error}") from None
 
 
 def _flattened(table: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
@@ -94,6 +108,8 @@ def _assign(values: dict[str, Any], name: str, value: Any, *, strict: bool) -> N
         raise ValueError(f"a setting's name may have at most {_LONGEST_NAME} characters")
     if key not in types:
         raise ValueError(f"unknown setting {key!r}{near_misses(key, types) or '; see docs/reference/settings.md'}")
+    if key == "waivers":
+        raise ValueError(f"{FORM}, in the file of --config")
     if _is_table(key) != bool(dot):
         raise ValueError(f"{key} " + ("takes one value" if dot else f"is a table; give {key}.NAME a value"))
     kind = types[key]

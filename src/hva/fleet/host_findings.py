@@ -11,10 +11,9 @@ from hva.fleet.group_tests import GroupTests, Results
 from hva.fleet.host_trials import Hosts, Trial, Verdict
 from hva.model.hosts import fold_hosts
 from hva.model.parts import THE_FABRIC, Part, combination, one_of
-from hva.model.result import Finding, Severity, distance_from_the_cause
+from hva.model.result import Finding, Severity, distance_from_the_cause, is_secondary
 from hva.model.spec import CheckSpec
 from hva.runner.execute import Executor
-from hva.runner.experiments import is_secondary
 
 # Beyond this many bad hosts, a finding names the host and no cause.
 _DIAGNOSES = 16

@@ -157,7 +157,8 @@ def _lacking_ports(
             if port is None:
                 remedy = f"look for it in lspci and dmesg; if it is absent on purpose, pass --ignore-nics {rail}"
                 summary = f"the host has no port on the rail of {rail}, and {most}"
-                yield finding("nic-missing", Part("host", facts[host].name), summary, remedy=remedy)
+                lacking = len({name for name, _ in counts} - set(rails[host].values())) or 1
+                yield finding("nic-missing", Part("host", facts[host].name), summary, remedy=remedy, lacking=lacking)
             elif not port.port.active:
                 yield finding(
                     "port-down", Part("nic", facts[host].name, str(port)), f"{port} is {port.port.state}, and {most}"
@@ -172,4 +173,5 @@ def _lacking_gpus(facts: Mapping[str, HostFacts], needed: float) -> Iterator[Fin
         if count < min(usual, needed) and 2 * alike > len(facts):
             summary = f"the host has {count} GPU(s), and {alike} of {len(facts)} hosts have {usual}"
             remedy = "look for the rest in lspci and dmesg; sweep hosts of different shapes apart"
-            yield finding("fewer-than-expected", Part("host", facts[host].name), summary, remedy=remedy)
+            part = Part("host", facts[host].name)
+            yield finding("fewer-than-expected", part, summary, remedy=remedy, lacking=usual - count)

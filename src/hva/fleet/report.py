@@ -111,7 +111,7 @@ def _unfolded(*lists: str) -> list[str]:
 
 
 def _bad_findings(report: Report) -> list[Finding]:
-    allowed = {entry.id for entry in report.tests if entry.status == "fail" and not entry.gate_fail}
+    allowed = {entry.id for entry in report.tests if entry.status == "fail" and not (entry.gate_fail or entry.waived)}
     errors = filter(blames_the_machine, report.findings)
     return [each for each in errors if not (each.checks and allowed.issuperset(each.checks))]
 

@@ -1,5 +1,6 @@
 """Helps to write a policy: drafts one from discovery runs, waiving no failure, and finds rows that have no effect."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -7,6 +8,11 @@ from fnmatch import fnmatchcase
 from hva.gate.conditions import Term
 from hva.gate.policy import Policy, Row
 from hva.model.report import Entry, Report
+from hva.model.spec import CheckSpec
+
+CATCH_ALL = "*,MUST_PASS,applies"
+# The ids that ROCm's suite has too. hva's own are the names of functions.
+_OF_ROCMS_SUITE = re.compile(r"[A-Z]|vat_")
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class Drafted:
 
 def draft(reports: Sequence[Report]) -> Iterator[Drafted]:
     seen: dict[str, list[Entry]] = {}
-    for entry in (entry for report in reports for entry in report.tests):
+    for entry in (entry for report in reports for entry in report.checks):
         seen.setdefault(entry.id, []).append(entry)
     return map(_draft_one, sorted(seen.values(), key=lambda entries: entries[0].category))
 
@@ -41,6 +47,13 @@ def _draft_one(entries: Sequence[Entry]) -> Drafted:
     reason = first.not_covered or first.reason or ""
     lacking = Row(first.id, "na" if first.unmet == "hardware" else "skip", "!applies", reason=reason)
     return Drafted(first.category, (lacking, where_it_applies))
+
+
+def lacks_only_our_checks(policy: Policy, specs: Sequence[CheckSpec]) -> bool:
+    """Tells whether a policy lists all of these checks that ROCm's suite has, and leaves out some that hva added."""
+    ours = [spec for spec in specs if not (spec.of_the_site or spec.synthetic)]
+    listed = [bool(policy.rows_for(spec.id)) for spec in ours if _OF_ROCMS_SUITE.match(spec.id)]
+    return bool(listed) and all(listed) and not all(policy.rows_for(spec.id) for spec in ours)
 
 
 def idle_rows(policy: Policy, check_ids: Sequence[str]) -> list[str]:

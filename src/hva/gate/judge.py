@@ -16,6 +16,7 @@ from hva.model.spec import CheckSpec
 # From best to worst.
 _ORDER: tuple[Outcome, ...] = ("none", "pass", "na", "skip", "fail")
 _KNOWN_FAILURE = "known failure"
+_NO_RESULT = "no result arrived"
 
 
 def reduce_outcomes(outcomes: Iterable[Outcome]) -> Outcome:
@@ -93,7 +94,7 @@ def _in_brief(result: Result) -> Result:
 
 def undelivered(slot: RankSlot, decision: Decision) -> Result:
     if decision.unmet is None:
-        return Result("fail", "no result arrived", rank=slot.rank, synth="missing")
+        return Result("fail", _NO_RESULT, rank=slot.rank, synth="missing")
     return decision.unmet.as_result(slot.rank)
 
 
@@ -120,20 +121,24 @@ def _ran(group: Sequence[tuple[Decision, Result]], settings: Settings, spec: Che
     def failure(note: str | None, gate_fail: bool = True) -> _Judgement:
         return _Judgement(decision, "fail", reason, gate_fail, note, unseen)
 
+    def with_reason(note: str) -> _Judgement:
+        """Fails with a note of our own. Some readers show only the note, so it has the cause too."""
+        return failure(note if reason in ("", _NO_RESULT) else f"{note}: {reason}")
+
     if silent := [str(result.rank) for result in results if result.synth == "missing"]:
-        return failure(f"no result from rank {', '.join(dict.fromkeys(silent))}")
+        return with_reason(f"no result from rank {', '.join(dict.fromkeys(silent))}")
     if any(each.unmet and each.unmet.kind == "broken" for each, _ in group):
-        return failure("it could not start")
+        return with_reason("it could not start")
     if reduced == "none":
         return _Judgement(decision, "na", "no rank took part", took_part=False)
     if reduced == "na":
         if settings.strict and any(result.outcome == "na" and not each.foreign for each, result in group):
-            return failure("not covered, under --strict")
+            return with_reason("not covered, under --strict")
         return _Judgement(decision, "na", reason, not_covered=unseen)
     if decision.check_class == "known_failure":
         intermittent = decision.row.expected == "any"
         if not _has_its_symptoms(decision.row.ticket, spec, results, api):
-            return failure(f"it failed otherwise than {decision.row.ticket} does")
+            return with_reason(f"it failed otherwise than {decision.row.ticket} does")
         if reduced == ("fail" if intermittent else decision.row.expected):
             return failure(_KNOWN_FAILURE, gate_fail=not settings.allow_known_failures)
         if not intermittent:

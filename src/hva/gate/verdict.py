@@ -9,8 +9,10 @@ from hva.diagnose.table import blames_the_machine
 from hva.gate.judge import is_known_failure
 from hva.model.environment import Environment
 from hva.model.gpudirect import CATEGORY, RouteState, subject_of
-from hva.model.report import Entry, Summary
-from hva.model.result import Finding
+from hva.model.report import VERDICT_CATEGORY, VERDICT_ID, Entry, Report, Summary
+from hva.model.result import Finding, Result
+
+_CAUSES_NAMED = 8
 
 
 def summarize(entries: Iterable[Entry]) -> Summary:
@@ -23,16 +25,45 @@ def why_gate_fails(entries: Sequence[Entry], findings: Sequence[Finding], idle_c
     bad = list(dict.fromkeys(each.part for each in findings if blames_the_machine(each)))
     named = f"; bad part{'s' * (len(bad) - 1)}: {'; '.join(bad)}" if len(bad) in (1, 2) else ""
     errors = [each for each in findings if each.severity == "error"]
+    ran_out = next(
+        (f"; the waiver for {each.part} ran out after {each.waiver.until}" for each in errors if each.waiver), ""
+    )
     if failed := [entry for entry in entries if entry.gate_fail]:
         only_known = not errors and all(map(is_known_failure, failed))
-        return f"{len(failed)} test(s) failed the gate{_only_known(failed) if only_known else named}"
+        return f"{len(failed)} test(s) failed the gate{_only_known(failed) if only_known else named}{ran_out}"
     if errors:
         more = f" (and {len(errors) - 1} more)" if errors[1:] else ""
-        return f"{errors[0].part}: {errors[0].summary}{more}{'' if bad == [errors[0].part] else named}"
-    if not any(result.outcome in ("pass", "fail") for entry in entries for result in entry.results):
+        return f"{errors[0].part}: {errors[0].summary}{more}{'' if bad == [errors[0].part] else named}{ran_out}"
+    if not any(_has_run(result) for entry in entries for result in entry.results):
+        if waived := next((entry for entry in entries if entry.waived), None):
+            return f"no check ran: {waived.reason}"
         causes = Counter(entry.not_covered for entry in entries if entry.not_covered)
         return f"no check ran: {causes.most_common(1)[0][0] if causes else idle_cause}"
     return None
+
+
+def _has_run(result: Result) -> bool:
+    """Tells whether a check was at work. One that a waived fault kept from starting has shown nothing."""
+    return result.outcome == "pass" or (result.outcome == "fail" and (not result.waived or result.duration_ms > 0))
+
+
+def with_verdict_row(report: Report) -> Report:
+    """Adds a row to a failed run in which no check fails the gate, for readers that look only at `gate_fail`."""
+    if report.failure is None or any(entry.gate_fail for entry in report.tests):
+        return report
+    errors = [each for each in report.findings if each.severity == "error"]
+    causes = "; ".join(f"{each.cause} on {each.part}" for each in errors[:_CAUSES_NAMED])
+    row = Entry(
+        id=VERDICT_ID,
+        category=VERDICT_CATEGORY,
+        check_class="must_pass",
+        topology="single",
+        status="fail",
+        reason=f"{report.failure} [{causes}]" if causes else report.failure,
+        gate_fail=True,
+    )
+    tests = (*report.tests, row)
+    return replace(report, tests=tests, summary=summarize(tests))
 
 
 def _only_known(failed: Sequence[Entry]) -> str:

@@ -114,6 +114,7 @@ def health_of(report: Report, facts: HostFacts, failures: Sequence[Failure], spa
     where = " on simulated GPUs" if report.simulated else " on a CPU" if report.cpu_stand_in else ""
     left = f"; left alone: {next(iter(spared.values()))}" if spared else ""
     left += "; left alone: the ports, for want of a CXI service or VNI" * shut_out
+    left += "".join(f"; {_named(each)} is {each.waiver}" for each in report.findings if each.waived)
     left += "".join(f"; {line}" for line in unheeded(report))
     return HealthStatus("healthy", f"{len(passes)} check(s) passed{where}{left}", passed=passed, gpus=gpus, nics=nics)
 
@@ -122,6 +123,7 @@ class _Judge:
     def __init__(self, report: Report, facts: HostFacts, failures: Sequence[Failure]) -> None:
         self._report, self._facts, self._failures = report, facts, failures
         self._exemptions = Exemptions(facts, failures, report.config["expect"].get("gpus", 0))
+        self._marks = {(each.part, each.cause): each.waiver for each in report.findings}
         # The findings that checks made themselves, as against those of the diagnosis.
         self._own = {
             found for each in failures if isinstance(each.job.task, RunCheck) for found in each.result.findings
@@ -131,7 +133,7 @@ class _Judge:
         for entry in self._report.tests:
             if entry.gate_fail and entry.check_class == "must_pass":
                 for result in entry.results:
-                    if result.outcome in ("fail", "skip") and result.synth != "missing":
+                    if result.outcome in ("fail", "skip") and result.synth != "missing" and not result.waived:
                         nics = {Part("nic", device=port).nic_name for port in result.failed_ports}
                         yield from (each._replace(nics=each.nics | nics) for each in self._of_result(result, entry.id))
         for finding in self._report.findings:
@@ -178,15 +180,24 @@ class _Judge:
             yield problem._replace(cause="", text=result.reason, excused=False) if inconclusive else problem
 
     def _of_finding(self, finding: Finding, check: str) -> _Problem:
-        label = " + ".join(filter(None, (part.label for part in finding.parts)))
         cause = "" if finding.cause in _VAGUE_CAUSES else finding.cause
         nics = frozenset(part.nic_name for part in finding.parts)
-        return _Problem(_short(label), cause, finding.summary, check, self._exemptions.covers_finding(finding), nics)
+        mark = self._marks.get((finding.part, finding.cause))
+        text = finding.summary + (f"; {mark}" if mark else "")
+        return _Problem(_label(finding), cause, text, check, self._exemptions.covers_finding(finding), nics)
 
     def _problem(self, parts: Sequence[Part], text: str, check: str, excused: bool) -> _Problem:
         """Returns a problem with no known cause. The GPUs among its parts are given by ordinal."""
         labels = (_gpu(self._facts, int(part.device)) if part.kind == "gpu" else part.label for part in parts)
         return _Problem(" + ".join(labels), "", text, check, excused, frozenset(part.nic_name for part in parts))
+
+
+def _label(finding: Finding) -> str:
+    return _short(" + ".join(filter(None, (part.label for part in finding.parts))))
+
+
+def _named(finding: Finding) -> str:
+    return f"{_label(finding)} {finding.cause}".strip()
 
 
 def _gpu(facts: HostFacts, ordinal: int) -> str:

@@ -71,7 +71,9 @@ def _failure_by_findings(trial: Trial) -> Result | None:
     if not errors:
         return None
     more = f" (and {len(errors) - 1} more)" if errors[1:] else ""
-    return Result("fail", f"{errors[0].part}: {errors[0].summary}{more}", failed_by="comparison")
+    return Result(
+        "fail", f"{errors[0].part}: {errors[0].summary}{more}", failed_by="comparison", explained_by="findings"
+    )
 
 
 def _expect_nothing_returned(function: object, value: object) -> None:

@@ -114,7 +114,8 @@ def _verdict(slot: RankSlot, result: Result, siblings: _Siblings, tries: str) ->
     stuck = [each for each in sure if each.cause == _STUCK]
     found = [_finding(part, own, tries) for part, own in _by_part(stuck or sure, result.rates).items()]
     reason = found[0].summary + (f" (and {len(found) - 1} more part(s))" if found[1:] else "")
-    return replace(result, outcome="fail", reason=reason, failed_by="comparison", findings=(*found, *result.findings))
+    result = replace(result, findings=(*found, *result.findings), explained_by="findings")
+    return replace(result, outcome="fail", reason=reason, failed_by="comparison")
 
 
 def _seen(slot: RankSlot, rates: Sequence[Rate], siblings: _Siblings) -> Iterator[str]:

@@ -152,6 +152,8 @@ class Report(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
+    # A sentence on each waiver for a part of these hosts that matched no finding.
+    idle_waivers: tuple[str, ...] = ()
     unlisted: tuple[str, ...] = ()
     left_out: tuple[Gap, ...] = ()
     exercised: Exercised | None = None

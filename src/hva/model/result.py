@@ -30,6 +30,8 @@ Symptom = Literal["", "stuck", "undelivered", "no-gid", "mixed-link-layers", "bl
 Origin = Literal["machine", "environment", "hva"]
 # What is in flight until a new worker has started.
 STARTING = "hva's own start"
+# How the name of the call in flight begins while a rank waits for another.
+AWAITING = "a wait for the other rank", "a wait for rank "
 
 
 class WaiverMark(Struct, frozen=True, kw_only=True):
@@ -66,6 +68,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     log: tuple[str, ...] = ()
     # The other causes that experiments have excluded.
     ruled_out: tuple[str, ...] = ()
+    # For a host that has too few devices: how many it lacks.
+    lacking: int | None = None
     waiver: WaiverMark | None = None
 
     @property
@@ -101,6 +105,13 @@ class Result(Struct, frozen=True, omit_defaults=True):
     # What the check and its drivers printed.
     output: str = ""
     findings: tuple[Finding, ...] = ()
+    # What ties a failure to its error findings. `findings`: the check ran to its end, and failed only by reporting
+    # them. `diagnosis`: they were found afterwards, as its cause. Without either, it may have failed for more.
+    explained_by: Literal["", "findings", "diagnosis"] = ""
+    # Under `--repeat`: another of its runs failed in another way.
+    varied: bool = False
+    # It failed only through findings that are waived.
+    waived: bool = False
     # Only a pass has any. `withheld` says why it lacks some or all.
     metrics: tuple[Metric, ...] = ()
     withheld: tuple[str, ...] = ()
@@ -125,6 +136,11 @@ class Result(Struct, frozen=True, omit_defaults=True):
     def speaks_for_its_group(self) -> bool:
         """Tells whether the reason names its own ranks. The rank that gave it may only have seen another's fault."""
         return self.group is not None and self.failed_by in ("comparison", "partner")
+
+
+def is_secondary(result: Result) -> bool:
+    """Tells whether a rank only lost its partner, or timed out waiting for it. That says nothing of the cause."""
+    return result.failed_by == "partner" or result.call.startswith(AWAITING)
 
 
 def distance_from_the_cause(failure: Result) -> tuple[bool, bool]:

@@ -1,5 +1,6 @@
 """What the operator asked for. Every worker gets a copy."""
 
+from datetime import date
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -20,6 +21,16 @@ FORWARDED_BY_DEFAULT = (
     *("PATH", "LD_LIBRARY_PATH", "ROCM_PATH", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
     *("HSA_*", "NCCL_*", "RCCL_*", "FI_*", "OFI_NCCL_*", "GLOO_SOCKET_IFNAME", "ACCEPT_*", "HVA_*"),
 )
+
+
+class Waiver(Struct, frozen=True, kw_only=True):
+    """A finding that the site accepts, up to and including the day `until`."""
+
+    cause: str
+    # As a finding names it, or the serial number or GUID of a card.
+    part: str
+    reason: str
+    until: date
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -71,6 +82,7 @@ class Config(Struct, frozen=True, kw_only=True):
     ignore_nics: tuple[str, ...] = ()
     # The least that each host must have. `rate` is in Gb/s. A version is text: `12.4`, or `>=12.4`.
     expect: dict[Expectation, Annotated[int, Meta(ge=1)] | str] = {}
+    waivers: tuple[Waiver, ...] = ()
 
     @property
     def expected_counts(self) -> dict[str, int]:

@@ -70,4 +70,4 @@ def _with_finding(result: Result, found: Finding) -> Result:
     if found.severity != "error" or result.outcome == "fail":
         return result
     reason = f"the telemetry shows that {found.summary}"
-    return replace(result, outcome="fail", reason=reason, failed_by="comparison")
+    return replace(result, outcome="fail", reason=reason, failed_by="comparison", explained_by="findings")

@@ -16,10 +16,10 @@ from hva.gate.plan import Step, groups_of
 from hva.launch.session import Session
 from hva.model.facts import RankSlot
 from hva.model.parts import Part
-from hva.model.result import Finding, Result
+from hva.model.result import Finding, Result, is_secondary
 from hva.model.spec import CheckSpec, Unmet, Use
 from hva.runner.collective_diagnosis import CollectiveDiagnosis
-from hva.runner.experiments import Experiments, is_secondary
+from hva.runner.experiments import Experiments
 from hva.runner.jobs import Runs, device_name, located, runs_of
 from hva.runner.state import Layout
 
@@ -53,11 +53,22 @@ class Diagnosis:
         """Runs a step, and adds the findings that explain each failure. What needs a dead part fails at once."""
         for runs in self._collective_runs(step) if "collective" in step.spec.uses else self._runs(step):
             yield runs
+        if runs.failed and self._session.settings.config.waivers:
+            worst = {slot: self._with_other_ports(step.spec, slot, each) for slot, each in runs.worst.items()}
+            yield Runs(worst, runs.count, runs.failed)
         if runs.failed:
             unexpected = [slot for slot in _failed(runs.worst) if step.decisions[slot].check_class == "must_pass"]
             if "collective" in step.spec.uses and step.spec.group == "host":
                 self.fail_by_themselves.update(slot.host for slot in unexpected)
             self._collectives.learn(step.spec, (each for slot in unexpected for each in runs.worst[slot].findings))
+
+    def _with_other_ports(self, spec: CheckSpec, slot: RankSlot, result: Result) -> Result:
+        """Diagnoses each failed port after the first, since a waiver needs the cause of each."""
+        for port in result.failed_ports[1:] if result.explained_by == "diagnosis" else ():
+            alone = Result("fail", result.reason, slot.rank, failed_by="comparison", failed_ports=(port,))
+            if self._enabled and (case := self._case(spec, {slot: alone})):
+                result = replace(result, findings=(*result.findings, self._reason(*case).finding))
+        return result
 
     def _runs(self, step: Step) -> Iterator[Runs]:
         spec = step.spec
@@ -156,7 +167,11 @@ class Diagnosis:
     def _unstarted(self, step: Step) -> dict[RankSlot, Result]:
         broken = {slot: each.unmet for slot, each in step.decisions.items() if each.unmet_fails and each.unmet}
         return {
-            slot: replace(unmet.as_result(slot.rank), findings=(self._why_broken(step.spec, slot, unmet),))
+            slot: replace(
+                unmet.as_result(slot.rank),
+                findings=(self._why_broken(step.spec, slot, unmet),),
+                explained_by="diagnosis",
+            )
             for slot, unmet in broken.items()
             if unmet.kind == "broken" and self._enabled and not step.spec.synthetic
         }
@@ -208,7 +223,7 @@ class Diagnosis:
     def _not_run(self, spec: CheckSpec, slot: RankSlot, why: Finding) -> Result:
         reason = f"not run, because of {why.cause} at {why.part}"
         device = device_name(spec, slot, self._layout.facts[slot.host])
-        return Result("fail", reason, slot.rank, device, symptom="blocked", findings=(why,))
+        return Result("fail", reason, slot.rank, device, symptom="blocked", findings=(why,), explained_by="diagnosis")
 
 
 def _part(end: End, use: Use) -> Part:
@@ -251,5 +266,6 @@ def _needs_no_diagnosis(failure: Result) -> bool:
 def _with(runs: Runs, settled: Mapping[RankSlot, Result], explained: Mapping[RankSlot, Conclusion]) -> Runs:
     results, count = {**runs.worst, **settled}, runs.count if runs.worst else 0
     for slot, conclusion in explained.items():
-        results[slot] = replace(results[slot], findings=(conclusion.finding, *results[slot].findings))
+        findings = (conclusion.finding, *results[slot].findings)
+        results[slot] = replace(results[slot], findings=findings, explained_by="diagnosis")
     return Runs(results, count, count if settled else runs.failed)

@@ -6,7 +6,6 @@ from dataclasses import replace as replace_fields
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from hva.agent.worker import AWAITING
 from hva.diagnose.case import EXPERIMENTS, Case, End, Question, observation_of
 from hva.diagnose.reasoning import Conclusion, next_step
 from hva.launch.session import Session
@@ -14,7 +13,7 @@ from hva.model.diagnosis import Observation
 from hva.model.facts import RankSlot
 from hva.model.messages import Job, JobResult, RunExperiment
 from hva.model.providers import core_provider
-from hva.model.result import Result
+from hva.model.result import is_secondary
 from hva.model.spec import Use
 from hva.placement.fabric import all_rails, rail_at
 from hva.placement.gids import job_gid
@@ -103,11 +102,6 @@ class Experiments:
                 placement = replace(slot.placement, hca=rail.nic.name, port=rail.port.number, gid_index=index)
                 return replace(slot, placement=placement)
         return slot
-
-
-def is_secondary(result: Result) -> bool:
-    """Tells whether a rank only lost its partner, or timed out waiting for it. That says nothing of the cause."""
-    return result.failed_by == "partner" or result.call.startswith(AWAITING)
 
 
 def _observed(done: Sequence[JobResult]) -> Observation:

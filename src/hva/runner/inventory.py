@@ -28,7 +28,7 @@ _Readings = dict[str, dict[str, CardReading]]
 
 
 def read_cards(session: Session, state: RunState, findings: Iterable[Finding], *, brief: bool) -> Iterator[_Readings]:
-    """Yields what is known after each question, the slow ones last. None of them can change the verdict.
+    """Yields what is known after each question, the slow ones last. Only a waiver can make them count.
 
     NVML starts slowly, so only a host with a GPU in a finding is asked. If `brief`, the same goes for a NIC's VPD.
     """

@@ -184,8 +184,14 @@ def with_rates_judged(session: Session, spec: CheckSpec, results: dict[RankSlot,
 def _worse(earlier: Result, later: Result) -> Result:
     """Returns the worse result, with both runs' findings and samples."""
     kept = earlier if reduce_outcomes([earlier.outcome, later.outcome]) == earlier.outcome else later
+    if earlier.outcome == later.outcome == "fail" and _way_of_failing(earlier) != _way_of_failing(later):
+        kept = replace(kept, varied=True)
     findings = tuple(dict.fromkeys((*earlier.findings, *later.findings)))
     return replace(kept, findings=findings, metrics=pooled(kept, later if kept is earlier else earlier))
+
+
+def _way_of_failing(result: Result) -> object:
+    return result.explained_by, result.failed_by, result.synth, result.failed_ports
 
 
 def _with_second_run(session: Session, spec: CheckSpec, results: dict[RankSlot, Result]) -> dict[RankSlot, Result]:

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -10,7 +10,14 @@ from msgspec.structs import replace
 from hva.gate.judge import judge
 from hva.gate.plan import Step
 from hva.gate.requests import unburnt
-from hva.gate.verdict import are_homogeneous, merge_findings, routes_by_memory, summarize, why_gate_fails
+from hva.gate.verdict import (
+    are_homogeneous,
+    merge_findings,
+    routes_by_memory,
+    summarize,
+    why_gate_fails,
+    with_verdict_row,
+)
 from hva.measure.perf_keys import with_perf
 from hva.measure.shortfalls import speed_findings
 from hva.model.facts import RankSlot
@@ -22,7 +29,10 @@ from hva.model.settings import Settings
 from hva.placement.environment import scope_note
 from hva.runner.inventory import make_inventory, with_serials
 from hva.runner.state import Layout, RunState
+from hva.runner.waivers import with_waivers
 from hva.version import VERSION, git_sha
+
+Amend = Callable[[Report, RunState], Report]
 
 # The cause of a failure that nothing explains, where a fleet must still name a part.
 UNEXPLAINED = "check-failed"
@@ -45,12 +55,22 @@ _NOT_REPEATED = {
 }
 
 
-def make_report(state: RunState, stopped: str | None) -> Report:
-    """Returns the whole report. If the run was `stopped`, each check that was still to come counts as failed."""
+def make_report(state: RunState, stopped: str | None, amend: Amend = lambda report, state: report) -> Report:
+    """Returns the whole report, with a command's own keys. If it says FAIL, some row of it has `gate_fail`.
+
+    If the run was `stopped`, each check that was still to come counts as failed.
+    """
+    return with_verdict_row(amend(_judged(state, stopped), state))
+
+
+def _judged(state: RunState, stopped: str | None) -> Report:
     layout, plan, execution = state.layout, state.plan, state.execution
     entries = [execution.entries.get(step.spec.id) or entry_of(layout, step, {}) for step in plan.steps]
     at_the_end = [] if stopped else [*_speed_findings(state, entries), *unburnt(plan, entries, layout.host_of_rank)]
-    findings = _without_echoes(merge_findings([*state.remarks.findings, *at_the_end], entries))
+    if stopped:
+        entries = [replace(each, note=f"{each.note}; {stopped}") if each.flagged else each for each in entries]
+    entries, findings, idle_waivers = with_waivers(state, entries, [*state.remarks.findings, *at_the_end])
+    findings = _without_echoes(findings)
     failure = stopped or why_gate_fails(entries, findings, _idle_cause(state))
     inventory = make_inventory(state)
     return replace(
@@ -62,6 +82,7 @@ def make_report(state: RunState, stopped: str | None) -> Report:
         duration_s=round(time.time() - state.started, 3),
         findings=tuple(_with_repeat(each, state.settings) for each in with_serials(findings, layout, inventory)),
         left_out=tuple(state.remarks.gaps),
+        idle_waivers=() if stopped else idle_waivers,
         exercised=execution.exercised,
         libraries=tuple(sorted(execution.libraries)),
         gpudirect=routes_by_memory(entries),

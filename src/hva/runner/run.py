@@ -15,6 +15,7 @@ from hva.gate.plan import Step, make_plan, may_run
 from hva.gate.policy import Policy
 from hva.gate.requests import gaps_of_flags, gaps_of_plan, unused_nics
 from hva.gate.selection import demanded, select, without_unwanted_synthetic
+from hva.gate.waivers import refuse_bad_causes
 from hva.launch.interrupts import interruptible, raise_if_interrupted
 from hva.launch.session import Deadline, Session
 from hva.launch.starting import default_limit
@@ -39,10 +40,11 @@ from hva.runner.ofi_ports import remarks_on_the_ports, with_demands_of_the_ports
 from hva.runner.passes import later_passes
 from hva.runner.place import place_ranks
 from hva.runner.policy import choose_policy, chosen_policy
-from hva.runner.report import findings_so_far, heading, make_report
+from hva.runner.report import Amend, findings_so_far, heading, make_report
 from hva.runner.report_file import UNFINISHED
 from hva.runner.reserve import Reservation, wait_for_devices
 from hva.runner.state import Layout, Remarks, RunState
+from hva.runner.waivers import as_it_stands, awaits_serials
 from hva.views.console import Console
 
 Specs = Sequence[CheckSpec]
@@ -76,8 +78,8 @@ class Options:
     outlive_hosts: bool = False
     deadline: Deadline | None = None
     # Adds the command's own keys to a report, or to its heading.
-    amend: Callable[[Report, RunState], Report] = lambda report, state: report
-    # Gets the report as soon as its verdict stands, before the serial numbers are read.
+    amend: Amend = lambda report, state: report
+    # Gets the report as soon as its verdict stands: before the serial numbers are read, unless a waiver needs them.
     on_verdict: Callable[[Report, RunState, Session], None] | None = None
 
 
@@ -102,15 +104,16 @@ def run(settings: Settings, options: Options, console: Console, save: Callable[[
     error: CommandError | None = None
 
     def report(stopped: object) -> Report:
-        return options.amend(make_report(state, str(stopped) if stopped else None), state)
+        return make_report(state, str(stopped) if stopped else None, options.amend)
 
     def checkpoint(latest: RunState) -> None:
         with suppress(OutputError):  # The last save says so, if it lasts.
-            save(options.amend(make_report(latest, UNFINISHED), latest), False)
+            save(make_report(latest, UNFINISHED, options.amend), False)
 
     with interruptible() as loop, ExitStack() as stack:
         try:
             catalogue = describe_checks(loop, settings)
+            refuse_bad_causes(settings.config.waivers)
             selected = options.select(catalogue, settings)
             state = replace(state, catalogue=catalogue, policy=chosen_policy(settings, selected))
         except (InterruptError, LaunchError) as stop:
@@ -130,11 +133,15 @@ def run(settings: Settings, options: Options, console: Console, save: Callable[[
             finally:
                 console.idle()
             state = _after(state, lost_hosts(session) if options.outlive_hosts else Remarks())
-            if started and options.on_verdict:
-                options.on_verdict(report(error), state, session)
+            findings, on_verdict = findings_so_far(state), options.on_verdict if started else None
+            early = not (on_verdict and awaits_serials(state, findings))
+            if on_verdict and early:
+                on_verdict(report(error), state, session)
             with suppress(CommandError):
-                for cards in read_cards(session, state, findings_so_far(state), brief=options.deadline is not None):
+                for cards in read_cards(session, state, findings, brief=options.deadline is not None):
                     state = replace(state, cards=cards)
+            if on_verdict and not early:
+                on_verdict(report(error), state, session)
         # The session closes after this, which takes seconds if a worker can't be killed.
         try:
             save(final := report(error), True)
@@ -199,7 +206,7 @@ def _execute(
             for entry in schedule.entries_of(executor.without_lost_hosts(step)):
                 entries[entry.id] = entry
             if entry:
-                console.entry(entry)
+                console.entry(as_it_stands(state, step, entry))
             for entry in later_passes(executor, time.monotonic() - started) if number == before_the_burn else ():
                 earlier, entries[entry.id] = entries[entry.id], entry
                 if entry.status != earlier.status:

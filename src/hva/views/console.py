@@ -131,7 +131,7 @@ class Console:
             self._category = entry.category
             self._say((f"--- {entry.category} ---", "bold"))
         culprits = _culprits(entry)
-        told = self._brief and bool(culprits) and self._is_told_below(culprits[0])
+        told = self._brief and bool(culprits) and not entry.waived and self._is_told_below(culprits[0])
         text = f"{_whereabouts(culprits[0], self._ranks)}see below" if told else detail(entry, self._ranks)
         self._say(TAGS[entry.status], f" {entry.id}  (", text, ")")
         if not entry.gate_fail or told:
@@ -161,11 +161,13 @@ class Console:
         for table in burn_tables(report):
             self._show_block(table.title, render([table], "text").split("\n")[1:])
         for group in by_cause(report.findings):
-            severity, parts = group[0].severity, ", ".join(each.part for each in group)
+            severity, parts = grade(group[0]), ", ".join(each.part for each in group)
             style = "bold red" if severity == "error" else "yellow"
             self._say((f"{severity}: ", style), parts, (f"  [{group[0].cause}]", "dim"))
             for name, text in fields_of(group):
                 self._field(name, text)
+        for note in report.idle_waivers:
+            self._say(("note: ", "cyan"), note)
         self._show_not_covered(report)
         if report.gpudirect:
             self._say(("GPUDirect: ", "cyan"), routes_line(report))
@@ -205,7 +207,17 @@ class Console:
 
 
 def headline(report: Report) -> str:
-    return "ACCEPTANCE: PASS" if (failure := report.failure) is None else f"ACCEPTANCE: FAIL — {failure}"
+    details = "; ".join(filter(None, (report.failure, waived_count(report))))
+    return f"ACCEPTANCE: {'FAIL' if report.failure else 'PASS'}" + (f" — {details}" if details else "")
+
+
+def waived_count(report: Report) -> str:
+    count = sum(each.waived for each in report.findings)
+    return f"{count} finding(s) waived" if count else ""
+
+
+def grade(finding: Finding) -> str:
+    return "waived" if finding.waived else finding.severity
 
 
 def notices(report: Report) -> list[str]:
@@ -246,12 +258,15 @@ def detail(entry: Entry, ranks: int) -> str:
     reason = _whereabouts(culprits[0], ranks) + culprits[0].reason if culprits else entry.reason
     _, *others = dict.fromkeys(_whereabouts(result, ranks).removesuffix(": ") for result in culprits) or [""]
     also = any(others) and f"failed too on {first_few(list(filter(None, others)))}"
-    return "; ".join(part for part in (entry.note, rate, reason, also, entry.ticket) if part) or "by policy"
+    # A note repeats the reason, for the readers that show only the note.
+    note = entry.note and entry.note.replace(f": {entry.reason}", "", 1)
+    return "; ".join(part for part in (note, rate, reason, also, entry.ticket) if part) or "by policy"
 
 
 def _culprits(entry: Entry) -> list[Result]:
     """Returns the failed results, without those of ranks that only lost their partner."""
     failures = [result for result in entry.results if result.outcome == "fail"]
+    failures = [result for result in failures if not result.waived] or failures
     nearest: dict[str | None, tuple[bool, bool]] = {}
     for result in sorted(failures, key=distance_from_the_cause):
         nearest.setdefault(result.group, distance_from_the_cause(result))
@@ -280,7 +295,7 @@ _MOST_LINES = 8
 def by_cause(findings: Sequence[Finding]) -> list[list[Finding]]:
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
-        groups.setdefault((finding.severity, finding.cause), []).append(finding)
+        groups.setdefault((grade(finding), finding.cause), []).append(finding)
     return list(groups.values())
 
 
@@ -289,19 +304,24 @@ def fields_of(group: Sequence[Finding]) -> Iterator[tuple[str, str]]:
     first = group[0]
     yield from _alike("cause", group, [f"{each.evidence}: {each.summary}" for each in group])
     yield from _alike("remedy", group, [each.remedy for each in group])
+    marked = [each for each in group if each.waiver]
+    yield from _alike("waiver", marked, [str(each.waiver) for each in marked], named=len(marked) < len(group))
     serials = list(dict.fromkeys(serial for each in group for serial in each.serials))
-    if first.severity == "error":
+    if first.severity == "error" or first.waived:
         yield from _capped("device", serials)
     yield "checks", first_few(list(dict.fromkeys(check for each in group for check in each.checks)))
     if first.severity == "error" or first.evidence != "static":
         yield "repeat", first.repeat or ""
 
 
-def _alike(name: str, group: Sequence[Finding], texts: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _alike(
+    name: str, group: Sequence[Finding], texts: Sequence[str], *, named: bool = False
+) -> Iterator[tuple[str, str]]:
     parts: dict[str, list[str]] = {}
     for finding, text in zip(group, texts, strict=True):
         parts.setdefault(text, []).append(finding.part)
-    yield from _capped(name, [f"{text} ({first_few(own)})" if len(parts) > 1 else text for text, own in parts.items()])
+    named = named or len(parts) > 1
+    yield from _capped(name, [f"{text} ({first_few(own)})" if named else text for text, own in parts.items()])
 
 
 def _capped(name: str, lines: Sequence[str]) -> Iterator[tuple[str, str]]:

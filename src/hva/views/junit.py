@@ -18,19 +18,22 @@ _MOST_OUTPUTS = 8
 def as_junit(report: Report) -> str:
     # Names are unique across runs, because some systems keep only the first case of a name.
     hosts = fold_hosts(node.host for node in report.nodes)
-    cases = [_case(entry, hosts, report.launch.np) for entry in report.tests]
+    cases = [_case(entry, hosts, report.launch.np) for entry in report.checks]
     for number, finding in enumerate(report.findings, 1):
         text = f"{finding.evidence}: {finding.summary}\nremedy: {finding.remedy}"
         text += f"\nrepeat: {finding.repeat}" if finding.repeat else ""
+        text += f"\n{finding.waiver}" if finding.waiver else ""
         case = TestCase(_line(f"{finding.part}: {finding.cause} ({number})"), "findings")
         if finding.severity == "error":
             case.result = [_outcome(Failure, finding.summary, text)]
+        elif finding.waived:
+            case.result = [_outcome(Skipped, str(finding.waiver), text)]
         else:
             case.system_out = _block(f"warning, {text}")
         cases.append(case)
     verdict = TestCase(_line(f"acceptance on {hosts}"), "verdict")
     verdict.result = [_outcome(Failure, report.failure)] if report.failure else []
-    verdict.system_out = "\n".join(notices(report))
+    verdict.system_out = _block("\n".join((*notices(report), *report.idle_waivers)))
 
     suite = TestSuite("hva")
     suite.add_testcases([verdict, *cases])

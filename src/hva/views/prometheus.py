@@ -1,7 +1,7 @@
 """A report in Prometheus's text format, for node-exporter's textfile collector."""
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import date, datetime
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -113,6 +113,8 @@ class _ReportCollector(Collector):
         yield _gauge("check_failed", "1 if the check failed the gate. One that didn't run has no series.", failed)
         yield _gauge("part_failed", "1 for each host or device that made a check fail the gate.", self._at_fault())
         yield _gauge("finding", "1 for each finding.", ((_finding_labels(each), 1) for each in report.findings))
+        if ends := list(_ends_of_waivers(report)):
+            yield _gauge("waiver_end_timestamp_seconds", "When the last day of a finding's waiver ends, in UTC.", ends)
         figures = list(self._figures())
         for unit, (name, meaning, factor) in _UNITS.items():
             yield _gauge(name, meaning, ((where, each.median * factor) for where, each in figures if each.unit == unit))
@@ -139,6 +141,13 @@ class _ReportCollector(Collector):
             for part, outcome in outcomes_of(self._parts, entry).listed.items():
                 if outcome.state in ("fail", "known", "skip"):
                     yield {"check": entry.id, "host": part.host, "part": str(part)}, 1
+
+
+def _ends_of_waivers(report: Report) -> Iterator[tuple[dict[str, str], float]]:
+    for finding in report.findings:
+        if mark := finding.waiver:
+            days = (mark.until - date(1970, 1, 1)).days + 1
+            yield {"part": finding.part, "cause": finding.cause, "reason": mark.reason}, days * 86400
 
 
 def _finding_labels(finding: Finding) -> dict[str, str]:

@@ -151,5 +151,17 @@ def test_lint_lists_unlisted_checks_and_warns_of_idle_rows(hva):
     assert hva.site(SMOKE, "--lint", "--policy", hva.write("p.csv", "*_id,SKIP")).code == 0
 
 
+def test_lint_tells_a_policy_of_rocms_suite_the_one_row_to_add(hva):
+    ids = [line.split()[0] for line in hva("--list").lines if re.match("[A-Z]|vat_", line)]
+    assert len(ids) == 130
+    rows = [f"{name},MUST_PASS" for name in ids]
+    run = hva("--lint", "--policy", hva.write("p.csv", "\n".join(rows)))
+    assert (run.code, len(run.lines), run.lines[-1]) == (1, 3, "*,MUST_PASS,applies")
+    run = hva("--lint", "--policy", hva.write("p.csv", "\n".join([*rows, run.lines[-1]])))
+    assert (run.code, run.stderr) == (0, "")
+    run = hva("--lint", "--policy", hva.write("p.csv", "\n".join(rows[1:])))
+    assert any(line.startswith(f"{ids[0]} ") and line.endswith("NOT IN POLICY") for line in run.lines)
+
+
 def test_version_names_the_commit(hva):
     assert re.fullmatch(r"hva \d+\.\d+\.\d+ \(git ([0-9a-f]{12}|unknown)\)\n", hva("--version").stdout)

@@ -25,7 +25,7 @@ def sweep(monkeypatch):
         busy, plain = more.pop("busy", {}), more.pop("plain", False)
         facts = {f"n{number}": replace(each, name=f"n{number}") for number, each in enumerate(hosts)}
         ranks = {"ranks": len(facts) * (per_host or 1), "ranks_per_host": per_host or 1, "rank_per_nic": not per_host}
-        config = Config(diagnose=more.pop("diagnose", bool(session)))
+        config = Config(diagnose=more.pop("diagnose", bool(session)), waivers=more.pop("waivers", ()))
         settings = Settings(hosts=tuple(facts), config=config, **{"no_policy": True} | ranks | more)
         sweep.session = (session or Scripted)(settings, mute, rounds)
         discovery = Discovery({host: facts[host] for host in settings.hosts_with_ranks}, {}, Remarks())

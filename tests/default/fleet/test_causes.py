@@ -3,57 +3,12 @@
 from collections import Counter
 
 import pytest
-from msgspec import msgpack
 
-from hva.model.diagnosis import Observation
-from hva.model.messages import JobResult, ReadCounters, RunExperiment
-from hva.model.parts import Part
+from hva.model.messages import JobResult
 from hva.model.result import Result
-from support.scripted_fleet import WHOLE, Scripted, errors
+from support.scripted_fleet import BAD, WHOLE, Scripted, errors, fabric
 
-BAD = "n1/mlx5_1"
-LOST = Result("fail", "a write ended with RETRY_EXC_ERR", failed_by="comparison", error="LOST", symptom="undelivered")
 DEAD = {"transfer": "loses all", "other GID": "fails", "default class": "untried"}
-
-
-def fabric(bad=(BAD,), *, fails=True, rises=None, seen=()):
-    """A test with a `bad` port `fails`, and raises the counters `rises(port)`. Experiments there see `seen`."""
-
-    class Fabric(Scripted):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            self.counters, self.batches = Counter(), 0
-
-        def run(self, jobs):
-            return [
-                self._read(job) if isinstance(job.task, ReadCounters) else super(Fabric, self).run([job])[0]
-                for job in jobs
-            ]
-
-        def _read(self, job):
-            ports = [Part("nic", job.slot.host, nic) for nic in job.task.ports]
-            counters = {
-                port: {name: self.counters[str(port), name] for name in ("link_downed", "packet_seq_err")}
-                for port in ports
-            }
-            return JobResult(0, Result("pass"), msgpack.encode(counters))
-
-        def run_groups(self, groups):
-            workers = [job.slot for jobs in groups for job in jobs]
-            assert len(set(workers)) == len(workers)
-            self.batches += bool(groups)
-            return [[self._answer(jobs)] * len(jobs) for jobs in groups]
-
-        def _answer(self, jobs):
-            ports, task = [f"{job.slot.host}/{job.slot.placement.hca}" for job in jobs], jobs[0].task
-            touched = any(port in bad for port in ports)
-            if isinstance(task, RunExperiment):
-                observation = Observation(dict(seen).get(task.name, "works") if touched else "works", "details")
-                return JobResult(0, Result("pass"), msgpack.encode(observation))
-            self.counters.update((port, name) for port in ports if touched and rises for name in rises(port))
-            return JobResult(0, LOST if touched and fails else Result("pass"))
-
-    return Fabric
 
 
 def resends(port):

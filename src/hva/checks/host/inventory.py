@@ -165,7 +165,8 @@ def _look_for_the_eighth(machine: Machine, model: PciGpu) -> None:
     nics = [rail.nic for rail in machine.rails() if rail.nic.path and rail.nic.path.switches]
     alone = [nic.name for nic in nics if not any(share_a_switch(gpu.path, nic.path) for gpu in siblings)]
     clue = f"; {alone[0]} has none on its switch" if len(alone) == 1 and len(nics) > len(siblings) else ""
-    machine.report("gpu-missing", None, f"the PCI bus has 7 GPUs of a model, and nodes have 8{clue}", sure=bool(clue))
+    summary = f"the PCI bus has 7 GPUs of a model, and nodes have 8{clue}"
+    machine.report_lack("gpu-missing", None, summary, 1, sure=bool(clue))
 
 
 @need("--expect")
@@ -215,7 +216,8 @@ def host_has_what_is_expected(machine: Machine) -> None:
     present = [device for device in machine.devices if device.scope != "missing"]
     gpus = len({device.gpu.bdf if device.gpu else device.ordinal for device in present})
     if gpus < expect.get("gpus", 0):
-        machine.error("fewer-than-expected", "GPUs", f"{expect['gpus']} GPUs are expected, and the host has {gpus}")
+        summary = f"{expect['gpus']} GPUs are expected, and the host has {gpus}"
+        machine.report_lack("fewer-than-expected", "GPUs", summary, expect["gpus"] - gpus)
     # Withheld ports of the rails' kind count too.
     kinds = {rail.kind for rail in machine.fabric.rails}
     up = [rail for rail in machine.fabric.ports if rail.port.active and (rail.kind in kinds or not kinds)]
@@ -230,5 +232,5 @@ def host_has_what_is_expected(machine: Machine) -> None:
             f"{wanted} ACTIVE port(s){f' of {rate} Gb/s' if rate else ''} are expected, and the host has {len(fast)}"
         )
         details = "".join(f"; {rail} has {rail.port.rate or 'an unknown rate'}" for rail in slow)
-        machine.error("fewer-than-expected", "NICs", summary + details)
+        machine.report_lack("fewer-than-expected", "NICs", summary + details, wanted - len(fast))
     machine.note(", ".join((f"{gpus} GPU(s), {len(fast)} port(s)", *judge_versions(machine))))

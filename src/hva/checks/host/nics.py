@@ -191,7 +191,8 @@ def _count_against_the_gpus(machine: Machine, cards: list[PciPath]) -> None:
     if one_short or two_short or one_sided or max(4, len(gpus) // 2) < len(cards) < len(gpus):
         summary = f"the PCI bus has {len(cards)} of the fabric's NICs for {len(gpus)} GPUs"
         named = len(cards) + len(_unmatched_entries(machine)) == len(gpus)
-        machine.report("nic-missing", None, summary, sure=one_short or two_short or bool(pattern) or named)
+        sure = one_short or two_short or bool(pattern) or named
+        machine.report_lack("nic-missing", None, summary, -len(cards) % len(gpus), sure=sure)
 
 
 def _unmatched_entries(machine: Machine) -> list[str]:

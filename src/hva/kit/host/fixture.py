@@ -195,6 +195,11 @@ class Machine(Fixture):
         found = finding(cause, self.part_of(part), valid_utf8(summary), evidence, severity=severity, remedy=remedy)
         self.trial.findings.append(found)
 
+    def report_lack(self, cause: str, part: Subject, summary: str, lacking: int, *, sure: bool = True) -> None:
+        """Reports that the host has too few devices, and how many it lacks."""
+        severity: Severity = "error" if sure else "warning"
+        self.trial.findings.append(finding(cause, self.part_of(part), summary, severity=severity, lacking=lacking))
+
     def part_of(self, subject: Subject) -> Part:
         host = self.facts.name
         match subject:

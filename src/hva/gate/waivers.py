@@ -1,0 +1,132 @@
+"""Matches a site's waivers with findings."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import date
+
+from msgspec.structs import replace
+
+from hva.diagnose.table import causes_by_code
+from hva.model.errors import UsageError, near_misses
+from hva.model.inventory import Inventory
+from hva.model.parts import Part
+from hva.model.result import Finding, WaiverMark
+from hva.model.settings import Waiver
+
+# Any fault may be behind these.
+_UNEXPLAINED = ("unknown", "check-failed", "need-broken")
+# These say that something was not checked.
+_UNCHECKED = ("no-devices", "probe-failed", "nothing-paired", "host-lost", "host-unlike-the-flags")
+# Where these name no device, they stand for any number of them.
+_COUNTS = ("fewer-than-expected", "nic-missing", "gpu-missing")
+_PORT_LACKS = ("port-down", "nic-missing")
+_KINDS_OF_SERIAL = ("guid ", "serial ", "uuid ", "mac ")
+
+
+def refuse_bad_causes(waivers: Sequence[Waiver]) -> None:
+    """Raises UsageError for a cause that is unknown or can't be waived. A site's own must have been loaded."""
+    causes = causes_by_code() if waivers else {}
+    for waiver in waivers:
+        whose = f"the waiver for {waiver.part}"
+        if waiver.cause not in causes:
+            hint = near_misses(waiver.cause, causes) or "; a finding gives its cause in brackets"
+            raise UsageError(f"{whose}: there is no cause {waiver.cause!r}{hint}")
+        if waiver.cause in _UNEXPLAINED:
+            raise UsageError(f"{whose}: {waiver.cause} can't be waived, because any fault may be behind it")
+        if waiver.cause in _UNCHECKED or not causes[waiver.cause].of_the_machine:
+            raise UsageError(f"{whose}: {waiver.cause} can't be waived, because it says that hva could not do its work")
+
+
+class Waivers:
+    """The waivers of one run, on its day. `findings` are all of that run's."""
+
+    def __init__(self, waivers: Sequence[Waiver], day: date, inventory: Inventory, findings: Sequence[Finding]) -> None:
+        self._day, self._findings = day, findings
+        cards = ((host, card) for host, own in inventory.items() for card in own.cards)
+        self._serials = {(host, card.device): {card.id, card.serial} - {""} for host, card in cards}
+        # A hook knows its host by the full name, and a fleet by the one that it was given.
+        short = {host: host.partition(".")[0] for host in inventory}
+        uses = Counter(short.values())
+        self._hosts = {
+            host: {host, name} if uses[name] == 1 and not name.isdigit() else {host} for host, name in short.items()
+        }
+        # Of several for one finding, the one that lasts longest.
+        self._latest = {(each.cause, _key(each.part)): each for each in sorted(waivers, key=lambda each: each.until)}
+
+    def applied(self, finding: Finding) -> Finding:
+        """Returns the finding with its waiver's mark, and as a warning while that holds."""
+        if not (waivers := self._of(finding)):
+            return finding
+        until, reasons = min(each.until for each in waivers), dict.fromkeys(each.reason for each in waivers)
+        mark = WaiverMark(reason="; ".join(reasons), until=until, expired=until < self._day, severity=finding.severity)
+        return replace(finding, waiver=mark, severity=finding.severity if mark.expired else "warning")
+
+    def may_need_serials(self) -> bool:
+        """Tells whether a card's serial number could yet waive an error."""
+        causes = {each.cause for each in self._findings if each.severity == "error" and not self._of(each)}
+        return any(each.cause in causes and "/" not in name for (_, name), each in self._latest.items())
+
+    def idle(self) -> Iterator[str]:
+        """Yields a note for each waiver that is for a part of the run's hosts, and that matched no finding."""
+        used = {(each.cause, _key(each.part)) for finding in self._findings for each in self._of(finding)}
+        here = {_key(name) for names in (*self._hosts.values(), *self._serials.values()) for name in names}
+        for key, waiver in self._latest.items():
+            if key not in used and here.intersection((key[1], key[1].partition("/")[0])):
+                yield f"the waiver of {waiver.cause} on {waiver.part} matched no finding{self._hint(waiver)}"
+
+    def _hint(self, waiver: Waiver) -> str:
+        key = _key(waiver.part)
+        for finding in (each for each in self._findings if each.severity == "error" and not self._of(each)):
+            if any(key in (*self._names(part), part.host.casefold()) for part in finding.parts):
+                if finding.cause == waiver.cause and _is_a_count(finding) and finding.lacking != 1:
+                    return "; it holds only while exactly one device is lacking"
+                return f"; there is {finding.cause} on {finding.part}"
+        return f"; it ran out after {waiver.until}" if waiver.until < self._day else ""
+
+    def _of(self, finding: Finding) -> list[Waiver]:
+        """Returns the waivers that together cover all of a finding, or none."""
+        if _is_a_count(finding) and (ports := self._of_lacking_ports(finding)):
+            return ports
+        if _is_a_count(finding) and finding.lacking != 1:
+            return []
+        if whole := self._latest.get((finding.cause, _key(finding.part))):
+            return [whole]
+        each_part = [self._of_part(finding.cause, part) for part in finding.parts]
+        return [each for each in each_part if each] if all(each_part) else []
+
+    def _of_lacking_ports(self, count: Finding) -> list[Waiver]:
+        """Returns the waivers of the ports that a host lacks to meet --expect, if all of them have one."""
+        if count.parts[0].device != "NICs" or not count.lacking:
+            return []
+        lacks = [
+            ((each.cause, part.kind), waiver)
+            for each in self._findings
+            if each.cause in _PORT_LACKS and each.severity == "error" and len(each.parts) == 1
+            for part in each.parts
+            if part.host == count.parts[0].host and part.device and (waiver := self._of_part(each.cause, part))
+        ]
+        # Findings of different kinds may be about the same port, so only one kind is counted.
+        for kind, _ in Counter(kind for kind, _ in lacks).most_common(1):
+            latest = sorted((waiver for own, waiver in lacks if own == kind), key=lambda each: each.until)[::-1]
+            return latest[: count.lacking] if len(latest) >= count.lacking else []
+        return []
+
+    def _of_part(self, cause: str, part: Part) -> Waiver | None:
+        found = filter(None, (self._latest.get((cause, name)) for name in self._names(part)))
+        return max(found, key=lambda each: each.until, default=None)
+
+    def _names(self, part: Part) -> list[str]:
+        """Returns what a waiver may call a part. A NIC stands for its ports, and a host for none of its devices."""
+        card = replace(part, device=part.nic_name or part.device)
+        serials = self._serials.get((card.host, card.device), ()) if card.kind in ("gpu", "nic", "card") else ()
+        hosts = self._hosts.get(part.host, [part.host])
+        return [*(_key(str(replace(each, host=host))) for each in (part, card) for host in hosts), *map(_key, serials)]
+
+
+def _is_a_count(finding: Finding) -> bool:
+    return finding.cause in _COUNTS and any(part.kind in ("host", "component") for part in finding.parts)
+
+
+def _key(name: str) -> str:
+    key = name.casefold()
+    return key.partition(" ")[2] if key.startswith(_KINDS_OF_SERIAL) else key

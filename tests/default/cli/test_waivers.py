@@ -1,0 +1,122 @@
+"""Waivers as a site writes them, on a saved machine and on the simulator."""
+
+import json
+import socket
+
+import pytest
+
+from hva.files.config import load_config
+from hva.model.errors import UsageError
+from support.sysfs import node
+
+KEYS = {"cause": '"port-down"', "part": '"node7/mlx5_3"', "reason": '"RMA <4711>"', "until": "2999-03-31"}
+MARK = "waived until 2999-03-31: RMA <4711>"
+
+
+def table(**changed):
+    return "[[waivers]]\n" + "".join(f"{key} = {value}\n" for key, value in (KEYS | changed).items() if value)
+
+
+def test_the_day_is_a_date_or_its_text(tmp_path):
+    (tmp_path / "s.toml").write_text(table() + table(until='"2999-03-31"'))
+    first, second = load_config(str(tmp_path / "s.toml"), []).waivers
+    assert (first, str(first.until), first.part) == (second, "2999-03-31", "node7/mlx5_3")
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        *(({key: None}, f"a waiver needs {key}") for key in KEYS),
+        ({"reason": '" "'}, "a waiver needs reason"),
+        ({"until": '"03/04/2027"'}, "a waiver needs until"),
+        ({"until": "2027-03-31T12:00:00"}, "a waiver needs until"),
+        ({"until": '"2027-02-30"'}, "there is no day 2027-02-30"),
+        ({"untill": "1"}, "a waiver has no key 'untill'; did you mean until"),
+        ({"qp_retries": "1"}, ".* other settings go above it"),
+        *(({"part": f'"{part}"'}, ".* lacks its host") for part in ("mlx5_3", "GPU 0000:18:00.0")),
+        *(
+            ({"part": f'"{part}"'}, ".* many parts")
+            for part in ("n7/*", "n[1-9]/mlx5_3", "the fabric", "GUID 0000:0000")
+        ),
+    ],
+)
+def test_a_mistake_is_refused_with_its_line(tmp_path, changed, message):
+    (tmp_path / "s.toml").write_text(table() + table(**changed))
+    with pytest.raises(UsageError, match=f"s.toml:6: {message}"):
+        load_config(str(tmp_path / "s.toml"), [])
+
+
+@pytest.mark.parametrize("text", ['[waivers]\ncause = "x"', 'waivers = "x"', 'waivers = ["x"]'])
+def test_another_form_is_told_the_right_one(tmp_path, text):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(UsageError, match=r"s.toml:1: write each waiver as a \[\[waivers\]\] table"):
+        load_config(str(tmp_path / "s.toml"), [])
+
+
+def on_a_machine(hva, down, waivers, *flags):
+    tree = node(gpus=8)
+    tree.put("/proc/sys/kernel", hostname="node7")
+    tree.put(f"{tree.nics['mlx5_3'].folder}/infiniband/mlx5_3", node_guid="a088:c203:0000:0333")
+    for name in down:
+        tree.port(name, state="1: DOWN")
+    tree.save(hva.folder / "machine")
+    config = hva.write("s.toml", waivers)
+    flags = ("--filter", "fabric_ports_are_active", "--expect", "nics=8", *flags)
+    return hva("--sysroot", "machine", "--no-policy", "--config", config, *flags)
+
+
+def test_a_port_that_is_down_is_waived_in_every_view_and_for_expect(hva):
+    views = {"--html": "r.html", "--junit": "r.xml", "--prometheus": "r.prom"}
+    waivers = table() + table(part='"node7/mlx5_0"')
+    run = on_a_machine(hva, ["mlx5_3"], waivers, *(word for pair in views.items() for word in pair))
+    assert (run.code, run.lines[-1]) == (0, "ACCEPTANCE: PASS — 2 finding(s) waived"), run
+    assert [(each["status"], each["gate_fail"]) for each in run.report["tests"]] == [("fail", False)] * 2
+    assert {"waived: node7/mlx5_3  [port-down]", f"    waiver  {MARK}"} <= set(run.lines)
+    assert "note: the waiver of port-down on node7/mlx5_0 matched no finding" in run.lines
+    assert any(line.startswith("[  FAIL   ] fabric_ports_are_active") and MARK in line for line in run.lines)
+    html, junit, prometheus = ((hva.folder / name).read_text() for name in views.values())
+    assert all("waived until 2999-03-31: RMA &lt;4711&gt;" in text for text in (html, junit))
+    assert "<failure" not in junit
+    assert 'hva_waiver_end_timestamp_seconds{cause="port-down",part="node7/mlx5_3",reason="RMA <4711>"}' in prometheus
+
+
+def test_a_second_port_fails_beside_one_that_is_waived_by_its_guid(hva):
+    run = on_a_machine(hva, ["mlx5_3", "mlx5_5"], table(part='"GUID a088:c203:0000:0333"'))
+    assert (run.code, [each["gate_fail"] for each in run.report["tests"]]) == (1, [True, True]), run
+    assert run.checks["fabric_ports_are_active"]["reason"].startswith("node7/mlx5_5: ")
+    assert run.lines[-1].endswith("; 1 finding(s) waived")
+
+
+@pytest.mark.parametrize("flags", [["--lint"], []])
+def test_an_unknown_cause_is_refused(hva, flags):
+    run = hva("--config", hva.write("s.toml", table(cause='"port-dwn"')), *flags)
+    assert (run.code, "did you mean port-down" in run.stderr) == (2, True)
+
+
+SITE = """
+    from hva import Machine, check
+
+    @check(category="site/x", scope="host", level="quick")
+    def reports(machine: Machine):
+        machine.error("nic-broken", "mlx5_3", "it is broken")
+        assert not machine.config.nics, "and so is something else"
+
+    @check(category="site/x", scope="host", level="quick")
+    def passes(machine: Machine):
+        pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("until", "flags", "code", "words"),
+    [
+        ("2999-03-31", [], 0, f"mlx5_3 nic-broken is {MARK}"),
+        ("2020-03-31", [], 1, "its waiver ran out after 2020-03-31"),
+        ("2999-03-31", ["--set", "nics=x"], 1, "and so is something else"),
+    ],
+)
+def test_a_hook_drains_no_node_for_a_waived_finding(hva, until, flags, code, words):
+    waiver = table(cause='"nic-broken"', part=json.dumps(f"{socket.gethostname()}/mlx5_3"), until=until)
+    files = ("--checks", hva.write("site.py", SITE), "--config", hva.write("s.toml", waiver))
+    run = hva("hook", "slurm", "--backend", "sim-hip", "--filter-category", "site/*", *files, *flags)
+    assert (run.code, words in run.stdout) == (code, True), run

@@ -1,0 +1,63 @@
+"""A waived port costs a fleet neither its verdict nor a host."""
+
+from datetime import date
+
+import pytest
+
+from hva.model.settings import Waiver
+from support.scripted_fleet import WHOLE, errors, fabric
+from support.sysfs import node
+
+BROKEN = {"loopback": "fails"}
+
+
+def waiving(cause, *parts):
+    return tuple(Waiver(cause=cause, part=part, reason="RMA 4711", until=date.max) for part in parts)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_sweep_passes_with_its_bad_port_waived(sweep, plain):
+    waivers = waiving("nic-broken", "n1/mlx5_1")
+    report = sweep(*4 * [WHOLE], session=fabric(seen=BROKEN), waivers=waivers, plain=plain, per_host=2)
+    assert (report.verdict, [entry.waived for entry in report.tests]) == ("PASS", [True])
+    assert [each.part for each in report.findings if each.waived] == ["n1/mlx5_1"]
+    assert plain or (report.fleet.bad_parts, report.fleet.exclude) == ((), "")
+
+
+@pytest.mark.parametrize(
+    ("bad", "seen", "found", "exclude"),
+    [
+        (("n1/mlx5_1", "n2/mlx5_0"), BROKEN, ("n2/mlx5_0", "nic-broken"), "n2"),
+        (("n1/mlx5_1",), {"transfer": "corrupts"}, ("n1/mlx5_1", "path-corrupts-data"), "n1"),
+        (("n1/mlx5_1", "n1/mlx5_0"), BROKEN, ("n1", "nic-broken"), "n1"),
+    ],
+)
+def test_another_port_or_cause_still_fails_the_sweep(sweep, bad, seen, found, exclude):
+    report = sweep(*5 * [WHOLE], session=fabric(bad, seen=seen), waivers=waiving("nic-broken", "n1/mlx5_1"))
+    assert (errors(report), report.fleet.exclude, report.tests[0].gate_fail) == ({found}, exclude, True)
+
+
+def test_hosts_between_which_no_data_crossed_do_not_pass(sweep):
+    waivers = waiving("nic-broken", "n1/mlx5_0")
+    report = sweep(*2 * [node(gpus=1).facts()], session=fabric(["n1/mlx5_0"], seen=BROKEN), waivers=waivers)
+    assert (report.verdict, errors(report)) == ("FAIL", set())
+    assert report.tests[0].note.startswith("not waived, because no data crossed")
+
+
+def test_a_rail_that_is_down_is_waived(sweep):
+    tree = node(gpus=2)
+    tree.port("mlx5_1", state="1: DOWN")
+    hosts = WHOLE, tree.facts(), WHOLE, WHOLE
+    report = sweep(*hosts)
+    assert (report.fleet.exclude, [each.id for each in report.tests if each.gate_fail]) == ("n1", ["hva_verdict"])
+    report = sweep(*hosts, waivers=waiving("port-down", "n1/mlx5_1"))
+    assert (report.verdict, report.fleet.exclude, report.tests) == ("PASS", "", report.checks)
+
+
+@pytest.mark.parametrize(("absent", "verdict"), [(["mlx5_1"], "PASS"), (["mlx5_1", "mlx5_2"], "FAIL")])
+def test_the_waiver_of_a_missing_nic_is_for_one(sweep, absent, verdict):
+    tree = node(gpus=4)
+    for name in absent:
+        tree.remove(f"/sys/class/infiniband/{name}")
+    report = sweep(*3 * [node(gpus=4).facts()], tree.facts(), waivers=waiving("nic-missing", "n3"))
+    assert report.verdict == verdict
