@@ -111,7 +111,8 @@ def _against_link(metric: Metric, config: Config) -> Iterator[tuple[str, str]]:
 def _against_siblings(metric: Metric, of_its_kind: list[float], config: Config) -> Iterator[tuple[str, str]]:
     """Compares a figure with its siblings'. `of_its_kind` is sorted, and may have a fleet's worth of figures."""
     receipt, others = receipt_of(metric), len(of_its_kind) - 1
-    if others and receipt.model and not receipt.stand_in and metric.iters >= _FEWEST_SAMPLES:
+    settled = receipt.summary or metric.iters >= _FEWEST_SAMPLES
+    if others and receipt.model and not receipt.stand_in and settled:
         own = bisect_left(of_its_kind, metric.median)
         usual = median(of_its_kind[middle + (middle >= own)] for middle in ((others - 1) // 2, others // 2))
         share = metric.median / usual if metric.higher_is_better else usual / metric.median
@@ -236,7 +237,7 @@ def _missing(
     """
     config, results = settings.config, [(entry, result) for entry in entries for result in entry.results]
     whole, bounded = not settings.filtered and settings.level != "quick", set[str]()
-    for name, bounds, unit in (("floors", config.floors, "GB/s or TFLOP/s"), ("ceilings", config.ceilings, "us/op")):
+    for name, bounds, better in (("floors", config.floors, "higher"), ("ceilings", config.ceilings, "lower")):
         for glob in bounds:
             checks = {
                 entry.id
@@ -248,7 +249,12 @@ def _missing(
             if not checks:
                 gates = whole or f"{name}.{glob}" in settings.typed_bounds
                 yield (
-                    (_MISSING, Part("run", device=f"{name}.{glob}"), f"this run has no such metric in {unit}", ()),
+                    (
+                        _MISSING,
+                        Part("run", device=f"{name}.{glob}"),
+                        f"this run has no such metric in which {better} is better",
+                        (),
+                    ),
                     gates,
                 )
     measured = any(result.metrics for _, result in results)

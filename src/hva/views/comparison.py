@@ -15,7 +15,7 @@ from hva.model.units import format_size
 from hva.views.blocks import Block, Table
 from hva.views.changes import counters_table, findings_table, parts_table, places, statuses_table, versions_table
 from hva.views.console import notices
-from hva.views.text import four_digits
+from hva.views.text import first_few, four_digits
 
 _KEY = ("check", "metric", "size", "part")
 _ONE_BASELINE = (
@@ -44,6 +44,7 @@ def against_baseline(comparison: compare.Comparison, threshold: float, show_all:
     total = _total((row.verdict for row in comparison.rows), get_args(compare.Verdict), threshold)
     changed = (row.before for row in comparison.rows if row.verdict in ("better", "worse"))
     hasty = comparison.baseline_runs == 1 and any(before and not before.passes for before in changed)
+    notes = [*[_ONE_BASELINE] * hasty, *_too_noisy(comparison.rows), *_lost_to_a_waiver(comparison.rows)]
     return [
         _without_a_baseline(comparison),
         versions_table(comparison.versions, ("baseline", "now"), with_hosts),
@@ -52,7 +53,7 @@ def against_baseline(comparison: compare.Comparison, threshold: float, show_all:
         findings_table(comparison.findings),
         counters_table(comparison.counters, show_all),
         Table("metrics", header, rows),
-        [*[_ONE_BASELINE] * hasty, *_too_noisy(comparison.rows), f"{total} | {comparison.regressions} regression(s)"],
+        [*notes, f"{total} | {comparison.regressions} regression(s)"],
     ]
 
 
@@ -84,6 +85,11 @@ def _with_the_gone_folded(rows: Sequence[compare.Row], named: bool) -> list[tupl
 
 def _has_moved(row: compare.Row, threshold: float) -> bool:
     return row.verdict in ("better", "worse", "gone") or (row.verdict == "noisy" and abs(row.delta or 0) > threshold)
+
+
+def _lost_to_a_waiver(rows: Sequence[compare.Row]) -> list[str]:
+    checks = list(dict.fromkeys(row.key.check for row in rows if row.verdict == "?" and not row.after))
+    return [f"warning: a waived failure leaves no figure to compare in {first_few(checks)}"] if checks else []
 
 
 def _too_noisy(rows: Sequence[compare.Row]) -> list[str]:

@@ -50,6 +50,11 @@ def test_only_the_slow_sibling_is_doubted():
     assert doubted(time(5, 5, 5), time(11, 11, 11), time(8, 8, 8), time(5, 5, 5)) == [(1, "slower-than-siblings")]
 
 
+def test_one_sample_is_judged_only_if_it_is_another_tools_summary():
+    assert doubted(time(5), time(5), time(50)) == []
+    assert doubted(*(time(each, summary=True) for each in (5, 5, 50))) == [(2, "slower-than-siblings")]
+
+
 def test_another_model_is_no_sibling():
     assert doubted(rate(55), rate(25, model="A100")) == []
 
