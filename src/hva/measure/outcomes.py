@@ -19,10 +19,12 @@ class PartOutcome(NamedTuple):
     state: State
     reason: str = ""
     origin: Origin = "machine"
+    # The site accepts this failure for now. The part is as bad as without that.
+    waived: bool = False
 
     @property
-    def badness(self) -> int:
-        return _BADNESS[self.state]
+    def badness(self) -> tuple[int, bool]:
+        return _BADNESS[self.state], not self.waived
 
 
 class CheckOutcomes(NamedTuple):
@@ -66,11 +68,11 @@ def _of_results(parts: Parts, entry: Entry) -> Iterator[tuple[Part, PartOutcome]
         if result.outcome == "fail":
             blame = blame or _Blame(parts, _findings_of(parts, entry))
             own = not result.failed_ports and _is_at_fault(parts, part, result, blame)
-            yield part, PartOutcome("fail" if own else "blocked", result.reason, result.origin)
-            for port in result.failed_ports:
-                yield Part("nic", part.host, port), PartOutcome("fail", result.reason, result.origin)
+            failure = PartOutcome("fail", result.reason, result.origin, result.waived or entry.waived)
+            yield part, failure if own else failure._replace(state="blocked")
+            yield from ((Part("nic", part.host, port), failure) for port in result.failed_ports)
         elif result.outcome != "none":
-            yield part, PartOutcome(result.outcome, result.reason)
+            yield part, PartOutcome(result.outcome, result.reason, waived=result.waived)
 
 
 def _findings_of(parts: Parts, entry: Entry) -> Iterator[Finding]:

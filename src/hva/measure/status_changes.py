@@ -83,7 +83,7 @@ def _of_a_check(sides: Sides, check: str, earlier: _ByHost, later: _ByHost) -> l
             # Where a part is at fault, those that it held up say nothing more.
             held_up = {was, now} == {"pass", "blocked"} and {"fail", "known"} & (has if now == "blocked" else had)
             if was != now and not held_up:
-                waived = now in _FAILED and all(run.entry.waived for run in runs if run.entry.status == "fail")
+                waived = after is not None and after.waived
                 reason = "waived: " * waived + (after.reason if after else "")
                 changes.append(Change(check, was, now, _is_regression(was, now, had) and not waived, reason, part))
     return changes if any(each.regression for each in changes) else [*_as_a_whole(check, earlier, later), *changes]

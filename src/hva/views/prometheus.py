@@ -139,7 +139,7 @@ class _ReportCollector(Collector):
     def _at_fault(self) -> Iterator[tuple[dict[str, str], float]]:
         for entry in (entry for entry in self._report.checks if entry.gate_fail):
             for part, outcome in outcomes_of(self._parts, entry).listed.items():
-                if outcome.state in ("fail", "known", "skip"):
+                if outcome.state in ("fail", "known", "skip") and not outcome.waived:
                     yield {"check": entry.id, "host": part.host, "part": str(part)}, 1
 
 

@@ -173,6 +173,10 @@ def test_a_waived_failure_and_the_verdicts_row_are_no_regression():
     assert "warning: a waived failure leaves no figure to compare in c" in lines(rates(1, 1), report(waived))
 
 
+def test_a_waiver_covers_only_its_own_part():
+    assert regressed(report(BOTH_PASS), report(check(result("fail", 0, waived=True), result("fail", 1)))) == ["b"]
+
+
 @pytest.mark.parametrize(("rate", "verdict"), [(47, "~"), (40, "noisy"), (24, "worse")])
 def test_a_sweeps_single_figure_must_fall_far(rate, verdict):
     before, after = (report(fleet=Fleet(bandwidth={"a": {"mlx5_0": each}})) for each in (48, rate))
