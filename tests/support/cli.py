@@ -27,12 +27,14 @@ class Run:
 
     @property
     def report(self):
-        return json.loads((self.folder / "report.json").read_text())
+        report = json.loads((self.folder / "report.json").read_text())
+        assert (report["verdict"] == "FAIL") <= any(entry["gate_fail"] for entry in report["tests"])
+        return report
 
     @property
     def checks(self):
-        """The report's `tests[]`, by id."""
-        return {entry["id"]: entry for entry in self.report["tests"]}
+        """The report's `tests[]`, by id, without the verdict's own row."""
+        return {entry["id"]: entry for entry in self.report["tests"] if entry["id"] != "hva_verdict"}
 
     def with_status(self, status):
         return {name for name, entry in self.checks.items() if entry["status"] == status}

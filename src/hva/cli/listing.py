@@ -17,7 +17,7 @@ from hva.machine.topology import read_topology
 from hva.model.errors import UsageError
 from hva.model.settings import CheckClass, Settings
 from hva.model.spec import CheckSpec
-from hva.runner.catalogue import describe_checks
+from hva.runner.catalogue import describe_checks, read_catalogue
 from hva.runner.place import find_layout
 from hva.runner.policy import chosen_policy, platform_policy
 from hva.views.text import columns
@@ -40,9 +40,9 @@ def list_checks(settings: Settings) -> int:
 
 def lint_policy(settings: Settings) -> int:
     with interruptible() as loop:
-        catalogue = describe_checks(loop, settings)
-        refuse_bad_causes(settings.config.waivers)
-        specs = select(catalogue, settings)
+        catalogue = read_catalogue(loop, settings)
+        refuse_bad_causes(settings.config.waivers, catalogue.causes)
+        specs = select(catalogue.checks, settings)
         policy = _policy(loop, settings, specs)
     for waiver in (each for each in settings.config.waivers if each.until < date.today()):
         streams.complain(f"warning: the waiver of {waiver.cause} on {waiver.part} ran out after {waiver.until}")
@@ -51,7 +51,7 @@ def lint_policy(settings: Settings) -> int:
         return 0
     if policy is None:
         raise UsageError("--lint: there is no policy for this platform; name one with --policy or --vendor")
-    for warning in idle_rows(policy, [spec.id for spec in catalogue]):
+    for warning in idle_rows(policy, [spec.id for spec in catalogue.checks]):
         streams.complain(f"warning: {warning}")
     specs, api = without_unwanted_synthetic(specs, settings, policy), _api(settings)
     unlisted = [spec for spec in specs if not policy.rows_for(spec.id)]

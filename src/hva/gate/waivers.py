@@ -1,12 +1,12 @@
 """Matches a site's waivers with findings."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 
 from msgspec.structs import replace
 
-from hva.diagnose.table import causes_by_code
+from hva.diagnose.table import Cause
 from hva.model.errors import UsageError, near_misses
 from hva.model.inventory import Inventory
 from hva.model.parts import Part
@@ -23,9 +23,8 @@ _PORT_LACKS = ("port-down", "nic-missing")
 _KINDS_OF_SERIAL = ("guid ", "serial ", "uuid ", "mac ")
 
 
-def refuse_bad_causes(waivers: Sequence[Waiver]) -> None:
-    """Raises UsageError for a cause that is unknown or can't be waived. A site's own must have been loaded."""
-    causes = causes_by_code() if waivers else {}
+def refuse_bad_causes(waivers: Sequence[Waiver], causes: Mapping[str, Cause]) -> None:
+    """Raises UsageError for a cause that is unknown or can't be waived."""
     for waiver in waivers:
         whose = f"the waiver for {waiver.part}"
         if waiver.cause not in causes:

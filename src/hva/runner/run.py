@@ -28,7 +28,7 @@ from hva.model.settings import Settings
 from hva.model.spec import CheckSpec
 from hva.placement.ports import PORT_CAUSES
 from hva.runner.burn import BurnMonitor
-from hva.runner.catalogue import describe_checks
+from hva.runner.catalogue import read_catalogue
 from hva.runner.cliques import without_idle_nvlink
 from hva.runner.counters import CounterMonitor
 from hva.runner.diagnosis import Diagnosis
@@ -112,10 +112,10 @@ def run(settings: Settings, options: Options, console: Console, save: Callable[[
 
     with interruptible() as loop, ExitStack() as stack:
         try:
-            catalogue = describe_checks(loop, settings)
-            refuse_bad_causes(settings.config.waivers)
-            selected = options.select(catalogue, settings)
-            state = replace(state, catalogue=catalogue, policy=chosen_policy(settings, selected))
+            catalogue = read_catalogue(loop, settings)
+            refuse_bad_causes(settings.config.waivers, catalogue.causes)
+            selected = options.select(catalogue.checks, settings)
+            state = replace(state, catalogue=catalogue.checks, policy=chosen_policy(settings, selected))
         except (InterruptError, LaunchError) as stop:
             error = stop
         save(report(UNFINISHED), False)

@@ -49,4 +49,6 @@ def fleet_table(report: Report) -> Table:
 
 
 def with_serials(finding: Finding) -> str:
-    return finding.summary + (f" ({'; '.join(finding.serials)})" if finding.serials else "")
+    """Returns what was seen, with the devices' serial numbers and the finding's waiver."""
+    serials = f" ({'; '.join(finding.serials)})" if finding.serials else ""
+    return finding.summary + serials + (f"; {finding.waiver}" if finding.waiver else "")

@@ -47,7 +47,7 @@ def held(folder):
 
 def test_a_run_that_may_not_wait_is_exit_4_and_names_the_holder(hva, held):
     run = hva(*ON_CPU, *NO_WAIT)
-    assert (run.code, run.report["verdict"], run.report["tests"]) == (4, "FAIL", []), run
+    assert (run.code, run.report["verdict"], run.checks) == (4, "FAIL", {}), run
     assert "the CPU device is held by " in run.stderr
     assert f"(pid {os.getpid()}, " in run.stderr
     assert "training\\x1b[2J" in run.stderr

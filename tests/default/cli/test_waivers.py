@@ -7,6 +7,7 @@ import pytest
 
 from hva.files.config import load_config
 from hva.model.errors import UsageError
+from support.hooks import BAD_GPU
 from support.sysfs import node
 
 KEYS = {"cause": '"port-down"', "part": '"node7/mlx5_3"', "reason": '"RMA <4711>"', "until": "2999-03-31"}
@@ -94,11 +95,13 @@ def test_an_unknown_cause_is_refused(hva, flags):
 
 
 SITE = """
-    from hva import Machine, check
+    from hva import Machine, cause, check
+
+    cause("nic-worn", remedy="replace it")
 
     @check(category="site/x", scope="host", level="quick")
     def reports(machine: Machine):
-        machine.error("nic-broken", "mlx5_3", "it is broken")
+        machine.error("nic-worn", "mlx5_3", "it is broken")
         assert not machine.config.nics, "and so is something else"
 
     @check(category="site/x", scope="host", level="quick")
@@ -110,13 +113,33 @@ SITE = """
 @pytest.mark.parametrize(
     ("until", "flags", "code", "words"),
     [
-        ("2999-03-31", [], 0, f"mlx5_3 nic-broken is {MARK}"),
+        ("2999-03-31", [], 0, f"mlx5_3 nic-worn is {MARK}"),
         ("2020-03-31", [], 1, "its waiver ran out after 2020-03-31"),
         ("2999-03-31", ["--set", "nics=x"], 1, "and so is something else"),
     ],
 )
 def test_a_hook_drains_no_node_for_a_waived_finding(hva, until, flags, code, words):
-    waiver = table(cause='"nic-broken"', part=json.dumps(f"{socket.gethostname()}/mlx5_3"), until=until)
+    waiver = table(cause='"nic-worn"', part=json.dumps(f"{socket.gethostname()}/mlx5_3"), until=until)
     files = ("--checks", hva.write("site.py", SITE), "--config", hva.write("s.toml", waiver))
     run = hva("hook", "slurm", "--backend", "sim-hip", "--filter-category", "site/*", *files, *flags)
     assert (run.code, words in run.stdout) == (code, True), run
+
+
+BAD_SUMS = """
+    from hva import Gpu, check
+
+    @check(category="gpu/numerics", scope="gpu")
+    def site_sums(gpu: Gpu):
+        assert gpu.trial.slot.placement.gpu not in BAD, "the sum is wrong"
+"""
+
+
+@pytest.mark.parametrize(("bad", "code"), [([2], 0), ([1, 2], 1)])
+def test_a_diagnosed_gpu_is_waived_and_its_sibling_is_not(hva, bad, code):
+    waiver = table(cause='"gpu-corrupts-data"', part=json.dumps(f"{socket.gethostname()}/GPU {BAD_GPU}"))
+    files = "--checks", hva.write("site.py", BAD_SUMS.replace("BAD", str(bad))), "--config", hva.write("s.toml", waiver)
+    run = hva("--backend", "sim-hip", "--filter", "site_sums", *files)
+    assert (run.code, run.checks["site_sums"]["waived"]) == (code, not code), run
+    [row] = [line for line in run.lines if line.startswith("[  FAIL   ]")]
+    assert ("GPU 1" in row, "GPU 2" in row, MARK in row) == (bool(code), not code, not code)
+    assert MARK in hva("summarize", "report.json").stdout

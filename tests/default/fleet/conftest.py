@@ -8,6 +8,7 @@ from hva.fleet.crossing import crossing_options
 from hva.fleet.schedule import SweepFlags, fleet_options
 from hva.model.settings import Config, Settings
 from hva.runner import run as path
+from hva.runner.catalogue import Catalogue
 from hva.runner.discover import Discovery
 from hva.runner.reserve import Reservation
 from hva.runner.state import Remarks
@@ -29,7 +30,7 @@ def sweep(monkeypatch):
         settings = Settings(hosts=tuple(facts), config=config, **{"no_policy": True} | ranks | more)
         sweep.session = (session or Scripted)(settings, mute, rounds)
         discovery = Discovery({host: facts[host] for host in settings.hosts_with_ranks}, {}, Remarks())
-        monkeypatch.setattr(path, "describe_checks", lambda *_: specs)
+        monkeypatch.setattr(path, "read_catalogue", lambda *_: Catalogue(specs))
         monkeypatch.setattr(path, "discover", lambda _: discovery)
         monkeypatch.setattr(path, "Session", lambda *_, **__: sweep.session)
 

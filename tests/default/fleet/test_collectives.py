@@ -1,5 +1,7 @@
 """Collectives among all hosts, on the whole path of `hva fleet`. Only the workers are made up."""
 
+from datetime import date
+
 import pytest
 from msgspec.structs import replace
 
@@ -12,7 +14,7 @@ from hva.model.messages import JobResult, RunCheck
 from hva.model.metric import Metric, Receipt
 from hva.model.parts import THE_FABRIC, Part, path_between
 from hva.model.result import Result
-from hva.model.settings import Settings
+from hva.model.settings import Settings, Waiver
 from hva.model.spec import CheckSpec, Unmet
 from hva.runner.collective_diagnosis import CollectiveDiagnosis
 from hva.runner.diagnosis import Diagnosis
@@ -95,6 +97,22 @@ def test_a_bad_host_is_named_alone_and_the_next_check_runs_once_without_it(sweep
     assert errors(report) == {("n4", "host-fails-collectives")}
     assert hosts_of(groups, SECOND.id) == [{"n0", "n1", "n2", "n3", "n5"}]
     assert (report.cluster.bad, report.cluster.nodelist, report.fleet.exclude) == ("n4", "n[0-3,5]", "n4")
+
+
+@pytest.mark.parametrize(
+    ("result", "verdict"),
+    [
+        (failing("n4"), "PASS"),
+        (failing("n1", "n4"), "FAIL"),
+        (lambda *group: failing("n4")(*group) or across({"n0", "n1"})(*group), "FAIL"),
+        (lambda *group: failing("n4")(*group) and Result("fail", "SIGSEGV", synth="crash"), "FAIL"),
+    ],
+)
+def test_a_waived_host_passes_only_if_the_others_pass_together_and_is_still_kept_from_jobs(sweep, result, verdict):
+    waiver = Waiver(cause="host-fails-collectives", part="n4", reason="RMA 4711", until=date.max)
+    report, _ = run(sweep, 6, result, waivers=(waiver,))
+    assert report.verdict == verdict
+    assert verdict == "FAIL" or (report.fleet.bad_parts, report.cluster.nodelist) == ((), "n[0-3,5]")
 
 
 def test_a_host_that_fails_only_a_later_check_is_found_too(sweep):

@@ -83,7 +83,7 @@ def run(sweep):
 
 
 def statuses(report):
-    return {entry.id: entry.status for entry in report.tests}
+    return {entry.id: entry.status for entry in report.checks}
 
 
 @pytest.mark.parametrize(("host", "ports"), [(EFA, 8), (SLINGSHOT, 16), (TCP, 4)])

@@ -3,9 +3,12 @@
 from datetime import date
 
 import pytest
+from msgspec.structs import replace
 
+from hva.model.messages import JobResult, RunCheck
 from hva.model.settings import Waiver
-from support.scripted_fleet import WHOLE, errors, fabric
+from hva.model.spec import CheckSpec
+from support.scripted_fleet import LOST, PAIR, WHOLE, errors, fabric
 from support.sysfs import node
 
 BROKEN = {"loopback": "fails"}
@@ -61,3 +64,18 @@ def test_the_waiver_of_a_missing_nic_is_for_one(sweep, absent, verdict):
         tree.remove(f"/sys/class/infiniband/{name}")
     report = sweep(*3 * [node(gpus=4).facts()], tree.facts(), waivers=waiving("nic-missing", "n3"))
     assert report.verdict == verdict
+
+
+@pytest.mark.parametrize(("waived", "found"), [((0, 2), set()), ((0,), {2}), ((2,), {0})])
+def test_each_port_that_fails_a_check_of_all_ports_needs_its_own_waiver(sweep, waived, found):
+    class Loopbacks(fabric(["n1/mlx5_0", "n1/mlx5_2"], fails=False, seen=BROKEN)):
+        def _answer(self, jobs):
+            if (jobs[0].task, jobs[0].slot.host) == (RunCheck("loops"), "n1"):
+                return JobResult(0, replace(LOST, failed_ports=("mlx5_0", "mlx5_2")))
+            return super()._answer(jobs)
+
+    loops = CheckSpec(id="loops", category="verbs/x", scope="host", parts=("nic",), uses=("nic",))
+    waivers = waiving("nic-broken", *(f"n1/mlx5_{number}" for number in waived))
+    report = sweep(*2 * [node(gpus=4).facts()], session=Loopbacks, specs=(loops, PAIR), waivers=waivers)
+    assert errors(report) == {(f"n1/mlx5_{number}", "nic-broken") for number in found}
+    assert (report.verdict, report.fleet.exclude) == (("FAIL", "n1") if found else ("PASS", ""))

@@ -6,7 +6,7 @@ from datetime import date, datetime, timedelta
 import pytest
 from msgspec.structs import replace
 
-from hva.diagnose.table import finding
+from hva.diagnose.table import causes_by_code, finding
 from hva.gate.policy import parse_policy
 from hva.gate.waivers import Waivers, refuse_bad_causes
 from hva.model.errors import UsageError
@@ -235,7 +235,7 @@ def test_a_count_is_waived_for_no_more_devices_than_have_a_waiver(lacking, of_th
 )
 def test_a_cause_that_cannot_be_waived_is_refused(cause, message):
     with pytest.raises(UsageError, match=message):
-        refuse_bad_causes([waiver(cause=cause)])
+        refuse_bad_causes([waiver(cause=cause)], causes_by_code())
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,7 @@ def test_an_interrupt_ends_every_child_and_writes_a_failed_report(hva, hanging, 
     assert run.lines[-1] == f"ACCEPTANCE: FAIL — interrupted by {number.name}"
     assert run.with_status("pass") == {"finished"}
     assert {(entry["synth"], entry["flagged"]) for entry in run.report["tests"][1:]} == {("missing", True)}
+    assert all(entry["note"].endswith(f"interrupted by {number.name}") for entry in run.report["tests"][1:])
 
 
 def test_a_launcher_that_is_killed_outright_leaves_no_process_and_no_earlier_pass(hva, hanging):

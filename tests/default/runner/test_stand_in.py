@@ -50,7 +50,7 @@ def test_the_simulators_gpus_meet_no_expectation(hva):
 
 def test_a_run_that_names_opencl_gets_no_simulator_and_blames_no_part(hva):
     run = hva(*QUICK, "--backend", "opencl", env=NONE)
-    assert (run.code, run.report["findings"], run.report["tests"]) == (4, [], []), run
+    assert (run.code, run.report["findings"], run.checks) == (4, [], {}), run
     assert "nothing can stand in for a GPU" in run.stderr
 
 
