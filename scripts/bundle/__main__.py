@@ -156,6 +156,7 @@ def add_own_files(root: Path, environment: Path) -> None:
         shutil.copytree(ROOT / name, root / "share/hva" / name)
     for name in "README.md", "CHANGELOG.md", "LICENSE":
         shutil.copy(ROOT / name, root / "share/hva")
+    shutil.copytree(environment / "share/licenses", root / "share/hva/licenses")  # GCC's, for the spares.
     for record in environment.glob("conda-meta/*.json"):
         licenses = Path(json.loads(record.read_text())["extracted_package_dir"], "info/licenses")
         if licenses.is_dir():

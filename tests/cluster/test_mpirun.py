@@ -1,6 +1,5 @@
 """Open MPI's mpirun starts the workers, over ssh, on hosts that are network namespaces."""
 
-import shlex
 import sys
 
 from support.cli import COMMAND, ROOT, Hva
@@ -18,29 +17,43 @@ FAILS_ON_RANK_1 = """
 
 
 def under_mpirun(folder, *args):
-    """Follows the manual's recipe. The last line of the output has the exit codes of the launcher and of mpirun."""
+    """Runs the launcher on the head and a worker on each node, all as one job of mpirun's."""
     secret = ["--secret-file", str(secret_file(folder))]
-    mpirun = [str(fetched("openmpi", "bin/mpirun").resolve()), "--allow-run-as-root", "--bind-to", "none"]
-    mpirun += ["--host", "node1,node2", "--map-by", "node", "-n", "2", "-x", "HVA_LOCK_DIR"]
-    mpirun += [word for name in ("FI_PROVIDER", "FI_TCP_IFACE", "FI_OFI_RXM_MSG_RX_SIZE") for word in ("-x", name)]
-    workers = [*mpirun, *COMMAND, "--worker", "--join", "head:7471", *secret]
     launcher = [*COMMAND, *args, "-hosts", "node1,node2", "--remote-launcher", "external", "--port", "7471", *secret]
-    script = f'{shlex.join(workers)} & {shlex.join(launcher)}; code=$?; wait $!; echo "$code $?"'
-    return Hva(folder, (sys.executable, ROOT / "scripts/netns_fleet.py"))("--hosts=2", "sh", "-c", script)
+    worker = [*COMMAND, "--worker", "--join", "head:7471", *secret]
+    variables = "HVA_LOCK_DIR", "FI_PROVIDER", "FI_TCP_IFACE", "FI_OFI_RXM_MSG_RX_SIZE"
+    exported = [word for name in variables for word in ("-x", name)]
+    mpirun = [fetched("openmpi", "bin/mpirun").resolve(), "--allow-run-as-root", "--bind-to", "none"]
+    mpirun += [
+        *exported,
+        "--host",
+        "head",
+        "-n",
+        1,
+        *launcher,
+        ":",
+        *exported,
+        "--host",
+        "node1,node2",
+        "-n",
+        2,
+        *worker,
+    ]
+    return Hva(folder, (sys.executable, ROOT / "scripts/netns_fleet.py"))("--hosts=2", *mpirun)
 
 
 def test_a_run_of_two_ranks_passes(tmp_path):
     run = under_mpirun(tmp_path, "-n", "2", "--filter", "syn2_barrier")
-    assert (run.lines[-1], run.with_status("pass")) == ("0 0", {"syn2_barrier"}), run
+    assert (run.code, run.with_status("pass")) == (0, {"syn2_barrier"}), run
 
 
 def test_a_fleet_moves_data_between_the_hosts(tmp_path):
     run = under_mpirun(tmp_path, "fleet", "--filter", "ofi_pair_*")
-    assert (run.lines[-1], run.report["verdict"]) == ("0 0", "PASS"), run
+    assert (run.code, run.report["verdict"]) == (0, "PASS"), run
     assert any(name.startswith("ofi_pair") for name in run.with_status("pass")), run
 
 
-def test_a_rank_that_fails_makes_the_launcher_exit_1(tmp_path):
+def test_a_rank_that_fails_makes_mpirun_exit_1(tmp_path):
     site = Hva(tmp_path).write("checks.py", FAILS_ON_RANK_1)
     run = under_mpirun(tmp_path, "-n", "2", "--checks", site, "--filter-category", "site/*")
-    assert (run.lines[-1], "this rank is unwell" in run.checks["only_rank_0_is_well"]["reason"]) == ("1 0", True), run
+    assert (run.code, "this rank is unwell" in run.checks["only_rank_0_is_well"]["reason"]) == (1, True), run
