@@ -1,4 +1,4 @@
-# Adds the bundle to an image. Give your job's image as BASE, so that hva checks its NCCL or ROCm, and its RDMA libraries:
+# Adds the bundle to an image. Give your job's image as BASE, so that hva checks its NCCL or ROCm and its libibverbs:
 #
 #   make bundle
 #   podman build --file Containerfile --build-arg BASE=your-job-image --tag your-image-with-hva .

@@ -206,6 +206,18 @@ def test_the_most_specific_policy_is_chosen(tmp_path, monkeypatch, gpu, nic, sit
     assert platform_policy(environment, Settings(no_policy=True)) is None
 
 
+def test_of_the_files_among_the_shipped_only_ours_for_a_gpu_alone_serve_any_nic(tmp_path, monkeypatch):
+    """In the bundle, a site puts its files in that very folder."""
+    ours = {file.stem for file in SHIPPED.glob("mi*.csv") if "_" not in file.stem}
+    monkeypatch.setattr("hva.runner.policy.SHIPPED", tmp_path)
+    served = set()
+    for gpu in *ours, "h100":
+        (tmp_path / f"{gpu}.csv").write_text("*,MUST_PASS")
+        if platform_policy(Environment(gpu_model=gpu, rdma_devices=(RdmaDevice(device="nic0"),)), Settings()):
+            served.add(gpu)
+    assert served == ours
+
+
 def test_the_exchanges_among_four_gpus_are_skipped_on_fewer(specs):
     assert classed(decisions(specs, THOR, gpus=2), "skip") == UNEXPORTED | ids("Ipc_Export_")
 
