@@ -244,7 +244,8 @@ def _what_was_seen(findings: Sequence[Finding], failures: Sequence[_Outcome]) ->
         lines += [f"  - Remedy: {escape(each.remedy)}"] * _is_a_fault(each)
     # A host check's reason is its findings, also those of other parts.
     told = [each for each in failures if not each.entry.category.startswith("host/")]
-    told = [each for each in told if not any(each.result.reason in finding.summary for finding in findings)]
+    said = {each.summary for each in findings}
+    told = [each for each in told if each.result.reason not in said]
     lines += [
         f"- Check {code(entry.id)} failed: {escape(_short(result.reason))}" for entry, result in told[:_MOST_FAILURES]
     ]

@@ -25,5 +25,5 @@ def test_a_finding_takes_the_tables_remedy_unless_it_has_a_more_exact_one():
 
 
 def test_no_finding_can_be_made_of_a_cause_that_the_table_lacks():
-    with pytest.raises(KeyError):
+    with pytest.raises(ValueError, match="there is no cause"):
         finding("gremlins", Part("host", "node1"), "it is broken")
