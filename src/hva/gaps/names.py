@@ -45,6 +45,9 @@ _DRIVER_CALLS = {
     "cudaGetSymbolAddress": "cuModuleGetGlobal",
     "cudaGetSymbolSize": "cuModuleGetGlobal",
     "cudaGraphInstantiate": "cuGraphInstantiateWithFlags",
+    # A kernel makes these two, so the check that launches it records them by name.
+    "cudaGridDependencySynchronize": "cudaGridDependencySynchronize",
+    "cudaTriggerProgrammaticLaunchCompletion": "cudaTriggerProgrammaticLaunchCompletion",
     "cudaHostAlloc": "cuMemHostAlloc",
     "cudaHostGetDevicePointer": "cuMemHostGetDevicePointer",
     "cudaHostGetFlags": "cuMemHostGetFlags",

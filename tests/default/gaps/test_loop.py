@@ -13,22 +13,20 @@ from support.compatibility import COLLECTIVES_CALL, COLLECTIVES_CALL_NICS
 LIBRARY = """
     void start(CUstream stream) {
     #if CUDA_VERSION >= 12000
-        CUCHECK(cuStreamCreateWithPriority(&stream, 1, -1));
-        CUCHECK(cuStreamGetPriority(stream, &priority));
+        CUCHECK(cuCtxPushCurrent(context));
+        CUCHECK(cuMemcpy(to, from, size));
     #endif
         CUDACHECK(cudaMemcpyAsync(to, from, size, kind, stream));
     }
 """
 BODY = """\
-    from ctypes import byref, c_int, c_void_p
+    from ctypes import c_size_t, c_void_p
 
-    stream, priority = c_void_p(), c_int(99)
-    gpu.call("cuStreamCreateWithPriority", byref(stream), 1, c_int(-1))
-    gpu.call("cuStreamGetPriority", stream, byref(priority))
-    gpu.call("cuStreamDestroy_v2", stream)
-    assert priority.value == -1
+    source, target = gpu.alloc(4, b"data"), gpu.pinned(4)
+    gpu.call("cuMemcpy", c_void_p(target.address), c_void_p(source.address), c_size_t(4))
+    target.expect(b"data")
 """
-ID = "cu_stream_get_priority_works"
+ID = "cu_memcpy_works"
 
 
 def gaps(hva, *flags):
@@ -45,6 +43,15 @@ def test_every_call_of_nccl_and_rccl_is_covered(hva):
     assert re.search("note: covered only through a HIP twin.*: cudaGetLastError", run.stderr)
 
 
+def test_the_gpu_calls_that_nvshmem_and_deepep_add_are_covered(hva):
+    names = """cuCtxGetFlags cuCtxSetFlags cuFlushGPUDirectRDMAWrites cuPointerGetAttributes cuPointerSetAttribute
+        cudaGetSymbolAddress cudaGridDependencySynchronize cudaIpcGetEventHandle cudaIpcOpenEventHandle
+        cudaLibraryLoadFromFile cudaLibraryUnload cudaMemcpy2DAsync cudaStreamCreateWithPriority
+        cudaTriggerProgrammaticLaunchCompletion""".split()  # noqa: SIM905
+    hva.write("library.cu", "void all(void) {" + "".join(f"{name}(0);\n" for name in names) + "}")
+    assert {call: item["status"] for call, item in gaps(hva)[1].items()} == dict.fromkeys(names, "COVERED")
+
+
 def test_the_total_counts_only_what_exists_and_names_the_libraries_that_it_leaves_out(hva):
     hva.write("library.cu", "void f() { lazy_cuMemMap(p); cuMemFrobnicate(p); nvmlInit(); }")
     run, items = gaps(hva)
@@ -55,18 +62,15 @@ def test_the_total_counts_only_what_exists_and_names_the_libraries_that_it_leave
 def test_gaps_new_a_written_body_run_prove_gaps_again_and_summarize(hva):
     hva.write("library.cu", LIBRARY)
     run, items = gaps(hva)
-    assert (items["cudaMemcpyAsync"]["status"], items["cuStreamGetPriority"]["status"]) == ("COVERED", "PROPOSE")
-    assert (
-        items["cuStreamGetPriority"].items()
-        >= {"id": ID, "sites": ["library.cu:4"], "when": "cuda>=12.0;applies"}.items()
-    )
+    assert (items["cudaMemcpyAsync"]["status"], items["cuMemcpy"]["status"]) == ("COVERED", "PROPOSE")
+    assert items["cuMemcpy"].items() >= {"id": ID, "sites": ["library.cu:4"], "when": "cuda>=12.0;applies"}.items()
     assert re.fullmatch(r"covered: \d of 3 calls \(\d\d%\) \| -> proposed_tests.json", run.lines[-1])
 
     assert hva("new", ID, "--category", "gpu/site", "--from", "proposed_tests.json").code == 0
     flags = ("--checks", f"{ID}.py", "--filter", ID, "--backend", "sim-cuda")
     assert "has no body yet" in hva(*flags, "--policy", f"{ID}.csv").checks[ID]["reason"]
     run, items = gaps(hva, "--checks", f"{ID}.py")
-    assert items["cuStreamGetPriority"]["status"] == "PROPOSE"
+    assert items["cuMemcpy"]["status"] == "PROPOSE"
     assert re.search(f"note: {ID} doesn't count.*sim-cuda: .*has no body yet.*--from-report", run.stderr)
 
     source = hva.folder / f"{ID}.py"
@@ -75,7 +79,7 @@ def test_gaps_new_a_written_body_run_prove_gaps_again_and_summarize(hva):
     assert (run.code, run.checks[ID]["perf"][f"{ID}.lat.unit"]) == (0, "us/op")
     assert hva("prove", *flags).code == 0
     for evidence in (("--checks", source), ("--from-report", "report.json")):
-        assert gaps(hva, *evidence)[1]["cuStreamGetPriority"]["covered_by"] == [ID]
+        assert gaps(hva, *evidence)[1]["cuMemcpy"]["covered_by"] == [ID]
     assert re.search(r"^cuda/site +1 +0 +0 +0$", hva("summarize", "report.json").stdout, re.MULTILINE)
 
 

@@ -68,7 +68,7 @@ def test_it_sees_a_call_through_a_wrapper_of_any_kind(sites, source, call):
         ("int ourCuMemAlloc(int x) { return x; } void f() { ourCuMemAlloc(1); }", "ourCuMemAlloc"),
         ("cuMemFrobnicate(p); lazy_cuNewest(p); rdma_rank(3);", "cuMemFrobnicate, cuNewest, rdma_rank"),
         ("fi_newest(ep);", "fi_newest"),
-        ("cudaGridDependencySynchronize();", "cudaGridDependencySynchronize"),
+        ("cudaGetParameterBuffer(8, 8);", "cudaGetParameterBuffer"),
     ],
 )
 def test_what_may_be_a_call_and_is_not_counted_is_noted(tmp_path, source, named):

@@ -9,6 +9,7 @@ from support.rdma import DMABUF, ONCE, PAIR, SMALL, proofs
 GPUDIRECT = ("--filter-category", "verbs/hip_mixed", *SMALL)
 LOOPBACK = ("--hca", "rxe0", "--filter", "gpu_loopback_*", *SMALL, *ONCE)
 DATA_DIRECT = "gpu_loopback__device__data_direct"
+DRIVER_FLUSH = "running_kernel_sees_a_write_that_the_driver_flushed"
 DMABUFS = ["dmabuf_v1", "dmabuf_v2_pcie"]
 METRICS = {
     "vat_hipalloc_x_ibvreg__device__regmr": {"transfer.lat", "rank1.alloc_matrix.write_imm"},
@@ -31,7 +32,7 @@ def test_on_hip_each_check_catches_its_faults_unless_hsa_refuses_the_export(fork
     run = forked("prove", "--verbose", *PAIR, *GPUDIRECT, "--backend", "sim-hip", *DMABUF)
     assert run.code == 0, run
     refused = matrix(["host_default", "host_wc", "host_coherent", "host_noncoherent", "managed"], DMABUFS)
-    assert proofs(run, "UNPROVEN") == refused | {DATA_DIRECT}
+    assert proofs(run, "UNPROVEN") == refused | {DATA_DIRECT, DRIVER_FLUSH}
     assert len(proofs(run, "PROVEN")) == 23
     assert "s waiting for" not in run.stdout
 
@@ -50,6 +51,12 @@ def test_on_cuda_all_that_it_has_passes_and_is_measured(forked):
     assert not any("withheld" in result for result in results)
     metrics = [metric for result in results for metric in result.get("metrics", ())]
     assert {each["name"] for each in metrics if "in C" not in each["receipt"]["timer"]} == {"nic_to_gpu_observe.lat"}
+
+
+def test_the_flush_that_only_cuda_has_catches_its_faults(forked):
+    flags = "--backend", "sim-cuda", "--device", "0", "--hca", "rxe0", "--filter", DRIVER_FLUSH
+    run = forked("prove", *flags, *SMALL)
+    assert (run.code, proofs(run, "PROVEN")) == (0, {DRIVER_FLUSH}), run
 
 
 def test_with_peer_memory_alone_one_rank_tries_every_gpu(forked):

@@ -15,7 +15,9 @@ from hva.kit.gpu.needs import a_peer, hip_or_cuda, operation, runs_on
 from hva.kit.gpu.peers import peers_of, reach
 from hva.kit.gpu.timers import time_blocking_copy, time_queued_copy
 from hva.kit.meter import Meter
+from hva.kit.needs import lacks_software, need
 from hva.kit.patterns import POISON, ZEROS, Fill, Pattern, render
+from hva.model.spec import Unmet
 from hva.model.units import KiB, MiB, format_size
 
 CATEGORY = "gpu/datamovement"
@@ -126,7 +128,13 @@ def strided_copy_moves_its_rows_and_nothing_between(gpu: Gpu) -> None:
     target.expect(bytes(expected), f"{rows} rows of {_ROW} bytes")
 
 
-@check(category=CATEGORY, needs=[hip_or_cuda], catches=[drop("pointer_set"), drop("memcpy")])
+@need("gpu.sync_memops", after=[hip_or_cuda])
+def _heeds_the_mark(gpu: Gpu) -> Unmet | None:
+    ignores = gpu.api == "hip" and gpu.context.driver.version < (6, 4)
+    return lacks_software("before HIP 6.4, a copy ignores SYNC_MEMOPS") if ignores else None
+
+
+@check(category=CATEGORY, needs=[_heeds_the_mark], catches=[drop("pointer_set"), drop("memcpy")])
 def copy_between_marked_buffers_is_done_on_return(gpu: Gpu) -> None:
     """NVSHMEM marks its heap with SYNC_MEMOPS, or a NIC could read it before a blocking copy has arrived."""
     context, key, size = gpu.context, gpu.context.driver["pointer_synchronous"], gpu.size(4 * KiB)

@@ -39,10 +39,14 @@ def test_the_context_gets_its_flags_back(fault):
     assert (result.outcome, flags) == ("fail" if fault else "pass", [yielding])
 
 
-@pytest.mark.parametrize(("release", "lacks"), [((6, 4), "software"), ((7, 1), "software"), ((7, 2), None)])
-def test_ipc_events_need_a_hip_in_which_they_wait(release, lacks, monkeypatch):
-    monkeypatch.setitem(vars(load("sim-hip")), "release", release)
-    assert getattr(unmet("sim-hip", ipc_events), "kind", None) == lacks
+@pytest.mark.parametrize(
+    ("need", "last", "first"), [(ipc_events, (7, 1), (7, 2)), (copies._heeds_the_mark, (6, 3), (6, 4))]
+)
+def test_a_hip_that_takes_the_call_and_never_waits_is_skipped(need, last, first, monkeypatch):
+    monkeypatch.setitem(vars(load("sim-hip")), "release", last)
+    assert unmet("sim-hip", need).kind == "software"
+    monkeypatch.setitem(vars(load("sim-hip")), "release", first)
+    assert unmet("sim-hip", need) is None
 
 
 @pytest.mark.parametrize(
