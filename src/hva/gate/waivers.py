@@ -76,9 +76,12 @@ class Waivers:
     def _hint(self, waiver: Waiver) -> str:
         key = _key(waiver.part)
         for finding in (each for each in self._findings if each.severity == "error" and not self._of(each)):
-            if any(key in (*self._names(part), part.host.casefold()) for part in finding.parts):
-                if finding.cause == waiver.cause and _is_a_count(finding) and finding.lacking != 1:
-                    return "; it holds only while exactly one device is lacking"
+            named = any(key in self._names(part) for part in finding.parts)
+            hosts = {_key(name) for part in finding.parts for name in self._hosts.get(part.host, ())}
+            alike = finding.cause == waiver.cause and key.partition("/")[0] in hosts
+            if named and alike and _is_a_count(finding):
+                return "; it holds only while exactly one device is lacking"
+            if named or alike:
                 return f"; there is {finding.cause} on {finding.part}"
         return f"; it ran out after {waiver.until}" if waiver.until < self._day else ""
 

@@ -48,6 +48,8 @@ def execute(body: Callable[[Trial], object], trial: Trial, injector: Injector | 
 
     failures = [ending for ending in endings if ending and ending.outcome == "fail"]
     result = next(filter(None, (*failures, *endings)), None) or Result("pass", "; ".join(trial.notes))
+    # A waiver may excuse the ports that failed, so the speed of the others must still be judged.
+    has_rates = result.outcome == "pass" or (result.failed_ports and trial.settings.config.waivers)
     return replace(
         result,
         reason=fit(result.reason),
@@ -61,7 +63,7 @@ def execute(body: Callable[[Trial], object], trial: Trial, injector: Injector | 
         route=trial.route,
         metrics=tuple(trial.metrics) if result.outcome == "pass" else (),
         withheld=tuple(dict.fromkeys(trial.withheld)) if result.outcome == "pass" else (),
-        rates=tuple(trial.fixture(Gauge).rates) if result.outcome == "pass" else (),
+        rates=tuple(trial.fixture(Gauge).rates) if has_rates else (),
         faults_fired=injector.fired if injector else 0,
     )
 

@@ -80,6 +80,8 @@ def better_try(first: Result, second: Result) -> Result:
     """
     earlier = {rate.name: rate.best for rate in first.rates}
     rates = tuple(replace(rate, best=max(rate.best, earlier.get(rate.name, 0))) for rate in second.rates)
+    if first.outcome == "fail":
+        return replace(first, rates=rates or first.rates)
     declined = second.outcome == "pass" and len(rates) < len(earlier)
     outcome = "na" if declined else second.outcome
     return replace(second, outcome=outcome, rates=rates, duration_ms=first.duration_ms + second.duration_ms)
@@ -105,6 +107,9 @@ def is_crippled(result: Result) -> bool:
 
 def _verdict(slot: RankSlot, result: Result, siblings: _Siblings, tries: str) -> Result:
     short = _shortfalls(slot, result, siblings)
+    if result.outcome == "fail":
+        slow = (_finding(part, own, tries) for part, own in _by_part(short, result.rates).items()) if short else ()
+        return replace(result, findings=(*slow, *result.findings))
     if not short:
         return replace(result, reason="; ".join(filter(None, (*_seen(slot, result.rates, siblings), result.reason))))
     sure = [each for each in short if each.cause == _STUCK or each.rate.independent or not slot.busy_gpus]

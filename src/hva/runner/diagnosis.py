@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,11 +15,13 @@ from hva.diagnose.reasoning import UNKNOWN, Conclusion
 from hva.diagnose.table import finding
 from hva.gate.judge import known_bug
 from hva.gate.plan import Step, groups_of
+from hva.gate.waivers import Waivers
 from hva.launch.session import Session
 from hva.model.facts import RankSlot
 from hva.model.parts import Part
 from hva.model.result import Finding, Result, is_secondary
 from hva.model.spec import CheckSpec, Unmet, Use
+from hva.placement.inventory import inventory_of
 from hva.runner.collective_diagnosis import CollectiveDiagnosis
 from hva.runner.experiments import Experiments
 from hva.runner.jobs import Runs, device_name, located, runs_of
@@ -34,7 +38,7 @@ class _Dead(NamedTuple):
 
 
 class Diagnosis:
-    """The diagnosis of one run. It only adds findings to checks that fail the gate, so it changes no verdict."""
+    """The diagnosis of one run. It only adds findings to failed checks, so only through a waiver can it count."""
 
     def __init__(self, session: Session, layout: Layout, most: float = math.inf) -> None:
         """Prepares to narrow down the `most` first failures."""
@@ -48,6 +52,12 @@ class Diagnosis:
         self._has_reproduced = False
         # The hosts on which a collective has failed without any other host.
         self.fail_by_themselves: set[str] = set()
+
+    @cached_property
+    def _waivers(self) -> Waivers:
+        """Returns the waivers. Their failures don't count against the bound, since each needs its cause to pass."""
+        inventory = {facts.name: inventory_of(facts, {}) for facts in self._layout.facts.values()}
+        return Waivers(self._layout.config.waivers, date.today(), inventory, ())
 
     def runs_of(self, step: Step) -> Iterator[Runs]:
         """Runs a step, and adds the findings that explain each failure. What needs a dead part fails at once."""
@@ -190,7 +200,7 @@ class Diagnosis:
         if self._layout.facts[slots[0].host].runtime.no_gpu and case.started and "nic" not in case.uses:
             part, summary = Part("run", device=f"the stand-in on {case.ends[0].host}"), step.finding.summary
             step = step._replace(finding=finding("stand-in-failed", part, summary, "observed"))
-        self._cases_left -= 1
+        self._cases_left -= not (self._layout.config.waivers and self._waivers.applied(step.finding).waived)
         self._enabled &= self._cases_left > 0
         self._has_reproduced |= step.reproduced
         if step.rule and (use := step.rule.kills):

@@ -79,3 +79,10 @@ def test_each_port_that_fails_a_check_of_all_ports_needs_its_own_waiver(sweep, w
     report = sweep(*2 * [node(gpus=4).facts()], session=Loopbacks, specs=(loops, PAIR), waivers=waivers)
     assert errors(report) == {(f"n1/mlx5_{number}", "nic-broken") for number in found}
     assert (report.verdict, report.fleet.exclude) == (("FAIL", "n1") if found else ("PASS", ""))
+
+
+def test_a_waived_nic_may_fail_more_checks_than_a_fleet_diagnoses(sweep):
+    specs = [CheckSpec(id=f"c{number}", category="verbs/x", parts=("nic",), uses=("nic",)) for number in range(70)]
+    waivers = waiving("nic-broken", "n1/mlx5_1")
+    report = sweep(*3 * [WHOLE], session=fabric(seen=BROKEN), specs=(*specs, PAIR), waivers=waivers)
+    assert (report.verdict, {entry.waived for entry in report.tests}) == ("PASS", {True})

@@ -165,10 +165,15 @@ def test_a_finding_that_no_check_met_is_waived_too():
 
 
 def test_a_waiver_that_matched_nothing_is_noted_where_its_host_took_part():
-    waivers = [waiver(), waiver("n0/mlx5_4", "link-flap"), waiver("n9/mlx5_3"), waiver("n0/x", until=date(2026, 1, 1))]
+    waivers = [
+        waiver(),
+        waiver("n0/mlx5_4", "link-flap"),
+        waiver("n9/mlx5_3"),
+        waiver("n0/x", "nic-slow", until=date(2026, 1, 1)),
+    ]
     assert report_of(failed(broken(OTHER)), waivers=waivers).idle_waivers == (
-        "the waiver of nic-broken on n0/x matched no finding; it ran out after 2026-01-01",
-        "the waiver of nic-broken on n0/mlx5_3 matched no finding",
+        "the waiver of nic-slow on n0/x matched no finding; it ran out after 2026-01-01",
+        "the waiver of nic-broken on n0/mlx5_3 matched no finding; there is nic-broken on n0/mlx5_4",
         "the waiver of link-flap on n0/mlx5_4 matched no finding; there is nic-broken on n0/mlx5_4",
     )
 

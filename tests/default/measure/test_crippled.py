@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 from msgspec.structs import replace
 
-from hva.measure.crippled import judged
+from hva.measure.crippled import better_try, judged
 from hva.model.facts import RankSlot
 from hva.model.metric import Link
 from hva.model.parts import Part
@@ -143,3 +143,11 @@ def test_a_link_that_wakes_in_the_second_try_passes(monkeypatch):
 def test_a_second_try_without_a_rate_is_no_pass(monkeypatch, second, outcome):
     results, _ = tried_again(monkeypatch, run_of(3, link=PCIE), lambda each: second)
     assert results[slot(0)] == replace(second, outcome=outcome)
+
+
+@pytest.mark.parametrize(("second", "slow"), [(5, [("a/GPU 1", "host-link-slow")]), (54, [])])
+def test_a_check_that_failed_on_one_part_stays_failed_and_still_judges_the_others(second, slow):
+    results = run_of(54, 5)
+    first = replace(results[slot(1)], outcome="fail", reason="mlx5_3 is dead")
+    results = judged(results | {slot(1): better_try(first, loaded(slot(1), second))})
+    assert (results[slot(1)].outcome, results[slot(1)].reason, blamed(results)) == ("fail", "mlx5_3 is dead", slow)

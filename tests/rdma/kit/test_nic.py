@@ -80,3 +80,13 @@ def test_one_rank_finds_a_bad_port_that_is_not_its_own(hva_after):
     assert run.code == 1, run
     assert "rxe1: no usable GID" in run.checks["every_active_port_carries_a_loopback"]["reason"]
     assert named(run) == [("rdma-vm/rxe1", "gid-none")], run
+
+
+@pytest.mark.parametrize(("waived", "code"), [("rxe1", 0), ("rxe0", 1)])
+def test_a_bad_port_that_is_waived_costs_no_check_of_all_ports(hva_after, tmp_path, waived, code):
+    config = tmp_path / "site.toml"
+    config.write_text(f'[[waivers]]\ncause="gid-none"\npart="rdma-vm/{waived}"\nreason="RMA"\nuntil=2999-01-01')
+    no_gids = "mount -t tmpfs none /sys/class/infiniband/rxe1/ports/1/gids"
+    run = hva_after(no_gids, "every_[ar][ca]*", "--nics", "rxe0,rxe1", "--config", str(config))
+    for check in ("every_active_port_carries_a_loopback", "every_rail_carries_a_load"):
+        assert (run.code, run.checks[check]["status"], run.checks[check]["waived"]) == (code, "fail", not code), run
