@@ -10,6 +10,8 @@ from hva.model.metric import Link, Metric, Receipt
 from hva.model.result import Finding, Result
 from hva.model.telemetry import Device, Series
 from hva.views.formats import render
+from hva.views.html.history import as_html as history_page
+from support import histories
 from support.browser import launch
 from support.burn_reports import burn, burn_of, cut, gpu
 from support.own_reports import HOSTILE, entry, report
@@ -171,3 +173,20 @@ def test_a_burns_names_stay_text_and_what_was_not_read_is_said(show):
     assert "<script>alert(1)</script>" in page.inner_text("#burn figcaption")
     assert page.locator("#burn .panel > text", has_text="not read").count() == 4
     assert box(page.locator(".trace").first)["width"] > 100
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (360, "dark")])
+def test_a_history_has_a_plot_for_each_trouble_fits_the_screen_and_keeps_text_as_text(show, tmp_path, width, scheme):
+    def weekly(n):
+        card = histories.nic(HOSTILE, firmware=HOSTILE * (1 + (n > 2)), counters={"symbol_error": n * n})
+        found = (histories.bad(histories.port(HOSTILE)),) * (n in (3, 7))
+        return histories.week(n, {HOSTILE: histories.host(card)}, histories.measured([48 * 0.98**n]), findings=found)
+
+    (tmp_path / "history.html").write_text(history_page(histories.history(map(weekly, range(10)))))
+    page = show(tmp_path / "history.html", viewport={"width": width, "height": 800}, color_scheme=scheme)
+    assert [page.locator(f"#failing .{mark}").count() for mark in ("failed", "passed")] == [2, 8]
+    assert page.locator("#gathering circle").count() == 10
+    tops = [dot.bounding_box()["y"] for dot in page.locator("#slowing circle").all()]
+    assert (len(set(tops)), tops) == (10, sorted(tops))
+    assert "<script>alert(1)</script>" in page.locator("#failing h3").inner_text()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width

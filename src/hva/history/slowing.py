@@ -127,7 +127,10 @@ class Drift:
                     owner = owners[numbers[rows[fall.row]]]
                     self._of_parts.append(_Found(quantity, owner, fall, runs[points], values[points], peers))
         shown = np.flatnonzero(crowded)[-_MOST_POINTS:]
-        for fall in trends.falls(course[None, shown], self._quantities) if len(shown) >= trends.FEWEST_POINTS else ():
+        if len(shown) < trends.FEWEST_POINTS:
+            return
+        row = course[None, shown]
+        for fall in trends.falls(row, self._quantities, trends.noise_of(row)[0], len(shown)):
             last_runs = np.zeros(len(course), dtype=np.int64)
             np.maximum.at(last_runs, periods, runs)
             fallen = np.unique(groups[periods >= shown[fall.onset]])
@@ -149,10 +152,12 @@ class Drift:
         timeline, sign = self._timeline, 1 if quantity.unit in RATES else -1
         before = float(np.median(fall.levels(values)[0]))
         now = before - fall.depth(values)
+        # What its peers have lost too has a line of its own.
+        own = values if course is None else min(values, values - course, key=fall.depth)
         weekly_loss = None
         if fall.gradual:
             weeks = self._seconds[runs[fall.onset - 1 :]] / (7 * _DAY_S)
-            slope = _median_slope(weeks, values[fall.onset - 1 :]) if weeks[-1] - weeks[0] >= 1 else 0
+            slope = _median_slope(weeks, own[fall.onset - 1 :]) if weeks[-1] - weeks[0] >= 1 else 0
             weekly_loss = round(-math.expm1(slope), 4) if slope < 0 else None
         # Noise blurs where a decline begins.
         first, last = max(fall.onset - 1 - fall.gradual, 0), fall.onset + fall.gradual
@@ -161,9 +166,10 @@ class Drift:
         def points(logs: Floats) -> tuple[Point, ...]:
             return tuple((timeline.time(run), _plain(sign * log)) for run, log in zip(runs, logs, strict=True))
 
+        parts = tuple(map(timeline.subject, owner))
         return Slowing(
             scope=scope,
-            parts=tuple(map(timeline.subject, owner)),
+            parts=(scope == "fleet" and tuple(part for part in parts if not part.gone_after)) or parts,
             since=timeline.time(runs[fall.onset]),
             changes=shared_changes(changes),
             check=quantity.check,
@@ -173,7 +179,7 @@ class Drift:
             shape="gradual" if fall.gradual else "step",
             before=_plain(sign * before),
             now=_plain(sign * now),
-            loss=round(-math.expm1(now - before), 4),
+            loss=round(-math.expm1(-fall.depth(own)), 4),
             weekly_loss=weekly_loss,
             points=points(values),
             expected=() if course is None else points(course + np.median((values - course)[: fall.onset])),

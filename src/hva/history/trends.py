@@ -21,10 +21,12 @@ FEWEST_POINTS = 2 * LEVEL
 LEAST_LOSS = 0.05
 # The chance that noise names any series at all, were it normal.
 _FALSE_ALARMS = 0.01
+# The margin for parts that are noisier than most. benchmarks/history.py measures what it costs and what it prevents.
+_UNEVEN_NOISE = 1.4
 # So many series have a median that one or two bad parts don't move.
 FEWEST_PEERS = 5
-# Of normal noise: the deviation by the median of its absolute values, and a median's error by a mean's.
-_MAD, _MEDIAN_ERROR = 1.4826, 1.2
+# The deviation of normal noise, over the median of its absolute values.
+_MAD = 1.4826
 
 
 class Fall(NamedTuple):
@@ -53,28 +55,26 @@ def noise_of(rows: Floats) -> Floats:
     return spread * _MAD / math.sqrt(2)
 
 
-def falls(rows: Floats, among: int, peers_noise: float = 0.0, peers_points: int = 0) -> Iterator[Fall]:
-    """Yields the falls in rows of one length. `among` counts all the series that are looked at."""
+def falls(rows: Floats, among: int, usual_noise: float, noise_points: int) -> Iterator[Fall]:
+    """Yields the falls in rows of one length.
+
+    `among` counts all the series that are looked at, and `noise_points` the points that gave the usual noise.
+    """
     length = rows.shape[1]
-    smooth = _running_median(rows)
     shapes, onsets, gradual = _shapes(length)
-    fits = (smooth - smooth.mean(axis=1, keepdims=True)) @ shapes.T
-    best = fits.argmin(axis=1)
-    # The noise is itself estimated, and from few points it may come out too low. This is close to Student's quantile.
+    fits = _running_median(rows) @ shapes.T
     normal = -NormalDist().inv_cdf(_FALSE_ALARMS / among)
-    freedom = max(length - 3, peers_points / 3)
-    quantile = math.sqrt(freedom * math.expm1(normal**2 / freedom))
-    most = smooth.max(axis=1) - np.median(rows[:, -LEVEL:], axis=1)
-    for row in np.flatnonzero(most >= max(LEAST_LOSS, quantile * peers_noise * math.sqrt(2 / length))):
-        values, shape = rows[row], best[row]
-        fall = Fall(int(row), int(onsets[shape]), bool(gradual[shape]))
-        if not is_large(depth := fall.depth(values)):
-            continue
-        before, after = fall.levels(values)
-        noise = max(peers_noise, _scatter(values - fits[row, shape] * shapes[shape]))
-        error = noise * _MEDIAN_ERROR * math.sqrt(1 / len(before) + 1 / len(after))
-        stays_down = values[-LEVEL:].max() < np.median(before) - depth / 2
-        if stays_down and depth > quantile * error:
+    # From few points the noise may come out too low. This is close to Student's quantile.
+    freedom = max(length - 3, noise_points / 3)
+    quantile = max(_UNEVEN_NOISE * normal, math.sqrt(freedom * math.expm1(normal**2 / freedom)))
+    for row in np.flatnonzero(-fits.min(axis=1) > max(quantile * usual_noise, LEAST_LOSS / 2)):
+        values, best = rows[row], fits[row].argmin()
+        fall, fit = Fall(int(row), int(onsets[best]), bool(gradual[best])), fits[row, best]
+        depth = fall.depth(values)
+        stays_down = values[-LEVEL:].max() < np.median(fall.levels(values)[0]) - depth / 2
+        # A series' own scatter is too uncertain to go by alone.
+        noise = math.hypot(usual_noise, max(usual_noise, _scatter(values - fit * shapes[best]))) / math.sqrt(2)
+        if is_large(depth) and stays_down and -max(fit, values @ shapes[best]) > quantile * noise:
             yield fall
 
 

@@ -92,7 +92,7 @@ class Slowing(Trouble, frozen=True, kw_only=True):
     shape: Literal["gradual", "step"]
     before: float
     now: float
-    # The share of its speed that it has lost in all, and in a week if the loss is gradual.
+    # The share of its speed that it has lost beyond what its peers have: in all, and in a week if it is gradual.
     loss: float
     weekly_loss: float | None
     points: tuple[Point, ...]

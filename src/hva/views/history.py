@@ -116,7 +116,7 @@ def _failing(found: Failing) -> Item:
     waived, since_then = sum(each.waived for each in failures), sum(time > last.time for time in found.passes)
     headline = f"failed in {len(failures)} of {len(failures) + len(found.passes)} runs since {day(found.since)}"
     headline += f", {waived} of them waived" * bool(waived)
-    headline += f"; passed the last {since_then}" if since_then else "; failed the last"
+    headline += f"; passed the last {since_then}" if since_then else "; failed the last one"
     places = list(dict.fromkeys(each.place for each in failures))
     days = [day(each.time) + " (waived)" * each.waived for each in failures]
     details = [("failed", ", ".join(days if len(days) <= 6 else [*days[:2], "...", *days[-3:]]))]
@@ -143,6 +143,8 @@ def _slowing(found: Slowing) -> Item:
     else:
         how = f"{f'{found.weekly_loss:.1%} a week' if found.weekly_loss else 'gradually'} since {day(found.since)}"
     figure = f"{found.metric}: {four_digits(found.before)} -> {four_digits(found.now)} {found.unit} ({found.check})"
+    in_all = 1 - min(found.before, found.now) / max(found.before, found.now)
+    figure += ", with what its peers have lost too" * (in_all - found.loss > 0.02)
     stand_in = f", on {found.stand_in}, which is no hardware" * bool(found.stand_in)
     details = [("figure", _whose(found) + figure), ("also", first_few(found.others))]
     return _item(found, f"{found.loss:.0%} slower, {how}{stand_in}", details)

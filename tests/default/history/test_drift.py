@@ -68,7 +68,7 @@ def test_a_loss_of_the_whole_fleet_is_one_line_and_hides_no_part(apart):
     found = history(fleet_weeks(speed, driver=lambda host, n: "2" if n >= 5 else "1", apart=apart))
     fleet, part = found.slowing
     assert (fleet.scope, len(fleet.parts), changes(fleet)) == ("fleet", 12, [("driver", "1", "2", monday(5))])
-    assert named([part]) == [("part", "n0/mlx5_0")]
+    assert (named([part]), part.weekly_loss) == ([("part", "n0/mlx5_0")], pytest.approx(0.02, abs=0.004))
     assert "12 NICs of n[0-11]: 10% slower, in one step, since 2026-02-09" in as_text(found)
 
 

@@ -9,6 +9,7 @@ from hva.model.inventory import Card
 from hva.model.parts import Part, path_between
 from hva.model.result import Result, WaiverMark
 from hva.views.history import as_text
+from hva.views.html.history import as_html
 from support.histories import bad, changes, fleet_of, history, host, monday, named, nic, port, week
 from support.own_reports import entry
 
@@ -159,3 +160,13 @@ def test_a_failure_that_a_fleet_shares_is_one_line():
     found = history(week(n, fleet_of(6), failed(*[FAIL] * 6)) for n in range(2))
     assert [(each.scope, len(each.parts)) for each in found.failing] == [("each", 6)]
     assert "6 NICs of n[0-5]: failed in 2 of 2 runs" in as_text(found)
+
+
+def test_the_text_and_the_page_are_bounded():
+    weeks = (
+        week(n, fleet_of(200), findings=tuple(bad(port(f"n{each}")) for each in range(200) if (each + 3) >> n & 1))
+        for n in range(8)
+    )
+    found = history(weeks)
+    assert f"and {len(found.failing) - 50} more; --json lists all" in as_text(found)
+    assert as_html(found).count("<article") == 50
