@@ -24,10 +24,10 @@ VENDOR, KEPT = {
     "ionic": (0x1DD8, ["*ionic*"]),
     "mlx5": (
         0x02C9,
-        ["mlx5dv_*", "vat_ece_*", "vat_async_*", "*__data_direct", "dmabuf_probe_*", "active_port_reports_*"],
+        ["mlx5*", "vat_ece_*", "vat_async_*", "*__data_direct", "dmabuf_probe_*", "active_port_reports_*"],
     ),
 }[KIND]
-options_of, last_qp = {}, []
+options_of, last_qp, parent_domains = {}, [], {}
 
 
 def query_device(context, limits):
@@ -69,7 +69,20 @@ def open_device(device):
         return count
 
     context.ops.poll_cq = address_of(VERBS, "poll_cq", poll_cq)
+    extended = structs.ExtendedOps.of(handle)
+    extended.alloc_parent_domain = address_of(VERBS, "alloc_parent_domain", alloc_parent_domain)
     return handle
+
+
+def alloc_parent_domain(context, attributes):
+    """It is a second `ibv_pd` for the kernel's same domain: a context and a handle."""
+    copy = ctypes.create_string_buffer(ctypes.string_at(attributes[0].pd, 12), 16)
+    parent_domains[ctypes.addressof(copy)] = copy
+    return ctypes.addressof(copy)
+
+
+def dealloc_pd(pd):
+    return 0 if parent_domains.pop(pd, None) else real("dealloc_pd")(pd)
 
 
 def create_qp(pd, init):
@@ -97,7 +110,7 @@ def data_direct_path(context, buffer, size):
 
 verbs = [query_device]
 if KIND == "mlx5":
-    verbs += [query_ece, set_ece, query_port_speed, open_device, create_qp, get_async_event]
+    verbs += [query_ece, set_ece, query_port_speed, open_device, create_qp, get_async_event, dealloc_pd]
 real = stand_in(VERBS, {function.__name__: function for function in verbs} | {"ack_async_event": lambda event: None})
 stand_in(
     MLX5,

@@ -19,6 +19,12 @@ WRITES_WITH_DATA = {
     "ofi_batch_of_writes_gives_a_completion_for_each",
     "ofi_control_write_lands_in_the_low_latency_class",
 }
+ATOMICS = {
+    "ofi_atomics_change_only_their_word",
+    "ofi_fetching_atomics_return_the_old_value",
+    "ofi_compare_and_swap_swaps_only_an_equal_word",
+    "ofi_atomics_in_flight_together_lose_no_update",
+}
 
 
 def not_passed(run):
@@ -29,14 +35,14 @@ def not_passed(run):
 def test_the_checks_pass(hva, provider, release):
     run = hva(*ALL, env=over(provider, release))
     assert run.code == 0, run
-    assert len(run.with_status("pass")) >= 24
+    assert len(run.with_status("pass")) >= 30
     assert not_passed(run) == IN_ORDER | {FLUSH if provider == "tcp" else INLINE}
 
 
 def test_each_check_fails_under_each_of_its_faults(hva, tcp):
     run = hva("prove", *ALL, env=tcp | FEW_BUFFERS)
     assert run.code == 0, run
-    assert run.stdout.count("[ PROVEN  ]") >= 24
+    assert run.stdout.count("[ PROVEN  ]") >= 30
 
 
 @pytest.mark.parametrize(("names", "count"), [("ofi_*_in_order_within_128_bytes", 2), (FLUSH, 1)])
@@ -49,7 +55,7 @@ def test_the_checks_that_tcp_cannot_run_fail_under_their_faults(hva, tmp_path, n
 @pytest.mark.parametrize(
     ("tree", "traits", "lacking"),
     [
-        (p4d, P4D, IN_ORDER | WRITES | WRITES_WITH_DATA),
+        (p4d, (*P4D, "no-atomics"), IN_ORDER | WRITES | WRITES_WITH_DATA | ATOMICS),
         (p5, (*P5, "in-order"), {INLINE}),
         (cray_ex, (), IN_ORDER | WRITES_WITH_DATA | {"ofi_completion_names_the_sender"}),
     ],

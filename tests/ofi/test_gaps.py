@@ -24,19 +24,22 @@ PLUGIN_CALLS = """
 # These hand EFA's queues to a kernel that posts to them itself. Only a kernel with the device's own request formats
 # could show their answers to be right.
 FOR_KERNELS = {name for name in PLUGIN_CALLS if name.startswith("fi_efa_ops_gda.")}
-# It turns an error's number into text and reaches no provider. hva gives the error's name instead.
-ONLY_WORDS = {"fi_strerror"}
+# What it finds besides in NVSHMEM at 2d7d25f.
+NVSHMEM_CALLS = """
+    fi_atomicmsg fi_cntr_open fi_cntr_read fi_cntr_readerr fi_cntr_wait fi_compare_atomicmsg fi_fetch_atomicmsg
+    fi_mr_reg fi_readmsg
+""".split()  # noqa: SIM905
 
 
-def test_the_checks_make_each_call_of_the_plugin_but_the_listed_ones(hva):
+def test_the_checks_make_each_call_of_the_plugin_and_nvshmem_but_the_listed_ones(hva):
     recorded = {}
     for tree, checks in (one_efa(), "ofi_*"), (cray_ex(), "ofi_tagged_message_arrives_intact"):
         run = hva("-n", 2, "--filter", checks, "--max-bytes", "16KiB", env=live(tree, hva.folder))
         assert run.code == 0, run
         for name in run.with_status("pass"):
             recorded.setdefault(name, set()).update(run.checks[name]["calls"])
-    items = propose("", [CallSite(name, "plugin.cpp") for name in PLUGIN_CALLS], recorded).items
-    assert {item.call for item in items if item.status != "COVERED"} == FOR_KERNELS | ONLY_WORDS
+    items = propose("", [CallSite(name, "plugin.cpp") for name in PLUGIN_CALLS + NVSHMEM_CALLS], recorded).items
+    assert {item.call for item in items if item.status != "COVERED"} == FOR_KERNELS
 
 
 def test_a_report_covers_a_call_and_new_writes_no_skeleton_for_one(hva, tcp):

@@ -5,6 +5,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <netinet/in.h>
+#include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
@@ -50,28 +51,33 @@ static void *library(void) {
 /* A provider reads its variables once, as it is loaded. */
 static bool shm_is_off;
 
-static struct fi_info *loopback(void) {
-    static struct fi_info *found;
+/* Asking for atomics changes how tcp works, so only a domain that wants them gets that form. */
+static struct fi_info *loopback_with(bool atomics) {
+    static struct fi_info *forms[2];
+    struct fi_info *found = forms[atomics];
     if (found) return found;
-    shm_is_off = !strcmp(setting("FI_EFA_ENABLE_SHM_TRANSFER"), "0");
+    if (!forms[!atomics]) shm_is_off = !strcmp(setting("FI_EFA_ENABLE_SHM_TRANSFER"), "0");
     char *asked = getenv("FI_PROVIDER");
     setenv("FI_PROVIDER", "tcp", 1), setenv("FI_TCP_IFACE", "lo", 1);
     /* By default each endpoint clears tens of MiB of buffers, which is most of a test's time. */
     setenv("FI_OFI_RXM_MSG_RX_SIZE", "128", 1), setenv("FI_OFI_RXM_BUFFER_SIZE", "1024", 1);
     setenv("FI_OFI_RXM_EAGER_LIMIT", "16384", 1);
     struct fi_info *hints = REAL(fi_dupinfo)(NULL);
-    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_SOURCE, hints->addr_format = FI_SOCKADDR_IN;
+    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_SOURCE | (atomics ? FI_ATOMIC : 0), hints->addr_format = FI_SOCKADDR_IN;
     hints->ep_attr->type = FI_EP_RDM, hints->domain_attr->cq_data_size = 4;
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
     if (REAL(fi_getinfo)(FI_VERSION(1, 17), "127.0.0.1", NULL, FI_SOURCE, hints, &found)) abort();
     asked ? setenv("FI_PROVIDER", asked, 1) : unsetenv("FI_PROVIDER");
-    return found;
+    return forms[atomics] = found;
 }
+
+static struct fi_info *loopback(void) { return loopback_with(false); }
 
 /* Each real object has one of these as its context. It holds the changed operations, and the real ones. */
 struct object {
     struct fi_ops ops, *real;
     bool direct, failing, with_hmem, without_shm;
+    uint64_t caps;
     union {
         struct { struct fi_ops_fabric fabric, *real_fabric; };
         struct { struct fi_ops_domain domain, *real_domain; struct fi_ops_mr mr, *real_mr; };
@@ -84,6 +90,7 @@ struct object {
         struct {
             struct fi_ops_ep ep; struct fi_ops_cm cm, *real_cm; struct fi_ops_msg msg, *real_msg;
             struct fi_ops_rma rma, *real_rma; struct fi_ops_tagged tagged, *real_tagged;
+            struct fi_ops_atomic atomic, *real_atomic;
             struct object *queue, *partners; int regions; bool stalled;
         };
     };
@@ -97,6 +104,7 @@ static void adopt(struct fid *fid, const struct object *parent) {
     made->real = fid->ops, made->ops = *fid->ops, fid->ops = &made->ops;
     made->without_shm = shm_is_off;
     if (parent) made->direct = parent->direct, made->failing = parent->failing, made->with_hmem = parent->with_hmem;
+    if (parent) made->caps = parent->caps;
 }
 
 /* ---- Memory regions. A key holds the address that names its region's first byte, so a sender can find the offset. */
@@ -173,6 +181,11 @@ static int regattr(struct fid *domain, const struct fi_mr_attr *attr, uint64_t f
     return is_cxi() ? 0 : region_enable(region);
 }
 
+static int reg(struct fid *domain, const void *buffer, size_t size, uint64_t access, uint64_t offset, uint64_t key,
+               uint64_t flags, struct fid_mr **mr, void *context) {
+    return regattr(domain, &(struct fi_mr_attr){&(struct iovec){(void *)buffer, size}, 1, access, offset, key}, flags, mr);
+}
+
 /* ---- Requests. Every call becomes its `msg` form. */
 
 enum op { SEND, RECV, TSEND, TRECV, READ, WRITE };
@@ -195,6 +208,19 @@ static int translate(struct object *self, struct iovec *iov, const struct region
     return 0;
 }
 
+static bool is_lost(struct object *self, fi_addr_t to, size_t size) {
+    bool theirs = to < MOST_PARTNERS && self->partners->failing_partners[to];
+    bool lost = has("reach-each-other") ? self->failing != theirs : self->failing || theirs;
+    return lost && !has("host-memory-works") && (size > SMALL || !has("small-arrive"));
+}
+
+static ssize_t lose(struct object *self, void *context) {
+    if (!atoi(setting("STAND_IN_ERROR"))) return self->stalled = true, 0;
+    if (self->queue->failed - self->queue->reported == MOST_FAILURES) return -FI_EAGAIN;
+    self->queue->failures[self->queue->failed++ % MOST_FAILURES] = context;
+    return 0;
+}
+
 static ssize_t post(struct fid_ep *ep, enum op op, struct request r) {
     struct object *self = OF(ep);
     struct iovec iov[] = {{(void *)r.buffer, r.size}, r.rest};
@@ -205,14 +231,9 @@ static ssize_t post(struct fid_ep *ep, enum op op, struct request r) {
     REQUIRE(!self->direct || op != SEND || r.size <= PACKET, FI_EINVAL, "efa-direct sends one packet at most");
     if (is_cxi() && op == WRITE && r.flags & FI_REMOTE_CQ_DATA)
         REQUIRE(atoi(setting("FI_CXI_ENABLE_WRITEDATA")), FI_ENOSYS, "cxi writes no data without FI_CXI_ENABLE_WRITEDATA");
-    bool theirs = r.to < MOST_PARTNERS && self->partners->failing_partners[r.to];
-    bool lost = has("reach-each-other") ? self->failing != theirs : self->failing || theirs;
-    if (op != RECV && op != TRECV && lost && !has("host-memory-works") && (r.size > SMALL || !has("small-arrive"))) {
-        if (!atoi(setting("STAND_IN_ERROR"))) return self->stalled = true, 0;
-        if (self->queue->failed - self->queue->reported == MOST_FAILURES) return -FI_EAGAIN;
-        self->queue->failures[self->queue->failed++ % MOST_FAILURES] = r.context;
-        return 0;
-    }
+    REQUIRE(!(r.flags & FI_FENCE) || self->caps & FI_FENCE, FI_EINVAL, "a fence needs the capability");
+    r.flags &= ~FI_FENCE;
+    if (op != RECV && op != TRECV && is_lost(self, r.to, r.size)) return lose(self, r.context);
     struct fi_rma_iov there = {r.address - (r.key >> KEY_SHIFT), r.size, r.key};
     struct fi_msg msg = {iov, NULL, r.rest.iov_len ? 2 : 1, r.to, r.context, r.data};
     struct fi_msg_tagged tagged = {iov, NULL, 1, r.to, r.tag, r.ignore, r.context, r.data};
@@ -260,6 +281,31 @@ static ssize_t ep_writemsg(struct fid_ep *ep, const struct fi_msg_rma *m, uint64
     REQUIRE(!is_cxi() || !(flags & FI_REMOTE_CQ_DATA), FI_EBADFLAGS, "cxi writes data by fi_writedata alone");
     POST_MSG(WRITE, .address = m->rma_iov->addr, m->rma_iov->key);
 }
+static ssize_t ep_readmsg(struct fid_ep *ep, const struct fi_msg_rma *m, uint64_t flags) {
+    POST_MSG(READ, .address = m->rma_iov->addr, m->rma_iov->key);
+}
+
+/* Atomics are in host memory, so only the remote address changes. `result` is NULL for one that doesn't fetch. */
+static ssize_t ep_compare(struct fid_ep *ep, const struct fi_msg_atomic *m, const struct fi_ioc *compared, void **compared_desc,
+                          size_t compared_count, struct fi_ioc *result, void **result_desc, size_t count, uint64_t flags) {
+    struct object *self = OF(ep);
+    REQUIRE(self->caps & FI_ATOMIC, FI_EOPNOTSUPP, "an atomic needs the capability");
+    REQUIRE(m->iov_count == 1 && m->msg_iov->count == 1 && m->rma_iov->count == 1, FI_EINVAL, "an atomic is of one word");
+    REQUIRE(!result || is_cxi() || (result_desc && *result_desc), FI_EINVAL, "efa needs the result's descriptor");
+    if (is_lost(self, m->addr, 8)) return lose(self, m->context);
+    struct fi_rma_ioc there = {m->rma_iov->addr - (m->rma_iov->key >> KEY_SHIFT), 1, m->rma_iov->key};
+    struct fi_msg_atomic msg = *m;
+    msg.desc = NULL, msg.rma_iov = &there, flags |= FI_COMPLETION;
+    if (compared) return self->real_atomic->compwritemsg(ep, &msg, compared, NULL, 1, result, NULL, 1, flags);
+    return result ? self->real_atomic->readwritemsg(ep, &msg, result, NULL, 1, flags) : self->real_atomic->writemsg(ep, &msg, flags);
+}
+static ssize_t ep_fetch(struct fid_ep *ep, const struct fi_msg_atomic *m, struct fi_ioc *result, void **desc, size_t count,
+                        uint64_t flags) {
+    return ep_compare(ep, m, NULL, NULL, 0, result, desc, count, flags);
+}
+static ssize_t ep_atomic(struct fid_ep *ep, const struct fi_msg_atomic *m, uint64_t flags) {
+    return ep_fetch(ep, m, NULL, NULL, 0, flags);
+}
 
 /* ---- Endpoints */
 
@@ -295,7 +341,7 @@ static int ep_setopt(fid_t fid, int level, int name, const void *value, size_t s
 }
 
 static int ep_bind(struct fid *fid, struct fid *other, uint64_t flags) {
-    *(other->fclass == FI_CLASS_CQ ? &OF(fid)->queue : &OF(fid)->partners) = OF(other);
+    if (other->fclass != FI_CLASS_CNTR) *(other->fclass == FI_CLASS_CQ ? &OF(fid)->queue : &OF(fid)->partners) = OF(other);
     return OF(fid)->real->bind(fid, other, flags);
 }
 
@@ -322,7 +368,7 @@ static int ep_getname(fid_t fid, void *name, size_t *size) {
 }
 
 static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep **opened, void *context) {
-    int code = OF(domain)->real_domain->endpoint(domain, loopback(), opened, NULL);
+    int code = OF(domain)->real_domain->endpoint(domain, loopback_with(OF(domain)->caps & FI_ATOMIC), opened, NULL);
     if (code) return code;
     struct fid_ep *ep = *opened;
     adopt(&ep->fid, OF(domain));
@@ -334,6 +380,9 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
     self->msg.sendmsg = ep_sendmsg, self->msg.recvmsg = ep_recvmsg;
     self->tagged.send = ep_tsend, self->tagged.recv = ep_trecv;
     self->rma.read = ep_read, self->rma.write = ep_write, self->rma.writedata = ep_writedata, self->rma.writemsg = ep_writemsg;
+    self->rma.readmsg = ep_readmsg;
+    if (ep->atomic) TAKE_OVER(ep, atomic, atomic);
+    self->atomic.writemsg = ep_atomic, self->atomic.readwritemsg = ep_fetch, self->atomic.compwritemsg = ep_compare;
     return 0;
 }
 
@@ -399,6 +448,16 @@ static int open_cq(struct fid_domain *domain, struct fi_cq_attr *attr, struct fi
     return 0;
 }
 
+/* efa's wait gives up after a few polls, and then reports success. */
+static int cntr_wait_briefly(struct fid_cntr *cntr, uint64_t threshold, int timeout) { return fi_cntr_read(cntr), 0; }
+
+static int open_cntr(struct fid_domain *domain, struct fi_cntr_attr *attr, struct fid_cntr **cntr, void *context) {
+    static struct fi_ops_cntr ops;
+    int code = OF(domain)->real_domain->cntr_open(domain, attr, cntr, NULL);
+    if (!code && !is_cxi()) ops = *(*cntr)->ops, ops.wait = cntr_wait_briefly, (*cntr)->ops = &ops;
+    return code;
+}
+
 /* ---- Fabrics and domains */
 
 static bool has_feature(const char *name) { return !strcmp(name, "mixed_hmem_iov"); }
@@ -412,13 +471,13 @@ static int open_ops(struct fid *fid, const char *name, uint64_t flags, void **op
 static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **domain, void *context) {
     REQUIRE(is_direct(info) == OF(fabric)->direct, FI_EINVAL, "the domain is another fabric's");
     REQUIRE(!has("no-service"), FI_ENOSYS, "no CXI service admits this process");
-    int code = OF(fabric)->real_fabric->domain(fabric, loopback(), domain, NULL);
+    int code = OF(fabric)->real_fabric->domain(fabric, loopback_with(info->caps & FI_ATOMIC), domain, NULL);
     if (code) return code;
     adopt(&(*domain)->fid, OF(fabric)), TAKE_OVER(*domain, ops, domain), TAKE_OVER(*domain, mr, mr);
     struct object *self = OF(*domain);
     self->failing = listed("STAND_IN_FAILING", info->domain_attr->name), self->with_hmem = info->caps & FI_HMEM;
     self->domain.av_open = open_av, self->domain.cq_open = open_cq, self->domain.endpoint = open_endpoint;
-    self->mr.regattr = regattr;
+    self->caps = info->caps, self->domain.cntr_open = open_cntr, self->mr.reg = reg, self->mr.regattr = regattr;
     return 0;
 }
 
@@ -443,6 +502,8 @@ static bool suits(const struct fi_info *hints, bool direct) {
     if (direct && !has("direct")) return false;
     if (!hints) return true;
     if ((hints->caps & FI_HMEM && !hmem) || mr_mode(hints->caps) & ~hints->domain_attr->mr_mode) return false;
+    if (hints->caps & FI_ATOMIC && (direct || has("no-atomics"))) return false;
+    if (hints->caps & FI_FENCE && !is_cxi()) return false;
     bool ordered = hints->caps & FI_TAGGED || hints->tx_attr->msg_order;
     return !direct || (hints->mode & FI_CONTEXT2 && !ordered && !(hints->caps & FI_RMA && has("emulated-write")));
 }

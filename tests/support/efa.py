@@ -12,6 +12,7 @@
     in-order                       it takes the options for 128 bytes in order
     no-p2p, no-gdrcopy             efa, or cxi, can't do without calls to CUDA
     no-dmabuf, no-peer-memory      it refuses a registration by that route
+    no-atomics                     it offers none
     no-service                     cxi opens no domain, as for a job without a VNI
     reach-each-other               the `failing` NICs lose only what they exchange with the others
     small-arrive                   they lose only what is above 1 KiB

@@ -29,6 +29,7 @@ STOOD_IN = {
         "dmabuf_probe_is_refused_for_its_descriptor",
         "mlx5dv_queue_pair_carries_data",
         "mlx5dv_data_direct_device_exists",
+        "mlx5_parent_domain_reaches_the_regions_under_it",
     },
 }
 NOT_ON_SOFT_ROCE = set().union(*STOOD_IN.values())

@@ -12,8 +12,8 @@ from hva.model.result import Result
 _EFA_NEVER_ANSWERED, _EFA_FELL_SILENT = {13, 15, 4126}, 4124
 # Cassini's return codes: a switch port doesn't allow the VNI, and the target has no endpoint in it.
 _VNI_NOT_FOUND, _PTLTE_NOT_FOUND = 25, 26
-_ALLOCATING = ("fi_domain", "fi_cq_open", "fi_endpoint", "fi_enable", "fi_mr_regattr")
-_POSTING = ("fi_send", "fi_tsend", "fi_write", "fi_read")
+_ALLOCATING = ("fi_domain", "fi_cq_open", "fi_endpoint", "fi_enable", "fi_mr_reg", "fi_mr_regattr", "fi_cntr_open")
+_POSTING = ("fi_send", "fi_tsend", "fi_write", "fi_read", "fi_atomic", "fi_fetch_atomic", "fi_compare_atomic")
 
 
 def _is_undelivered(case: Case, failure: Result) -> bool:

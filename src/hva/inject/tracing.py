@@ -43,14 +43,14 @@ _FREES = {
     **{f"{kind}_destroy": (f"{kind}_create",) for kind in ("stream", "pool", "texture", "context")},
     "free_device_list": ("get_device_list",),
     "close_device": ("open_device",),
-    "dealloc_pd": ("alloc_pd",),
-    "dereg_mr": ("reg_mr", "reg_mr_iova2", "reg_dmabuf_mr", "mlx5dv_reg_dmabuf_mr"),
+    "dealloc_pd": ("alloc_pd", "alloc_parent_domain"),
+    "dereg_mr": ("reg_mr", "reg_mr_iova", "reg_mr_iova2", "reg_dmabuf_mr", "mlx5dv_reg_dmabuf_mr"),
     "destroy_qp": ("create_qp", "mlx5dv_create_qp"),
     "ack_cm_event": ("get_cm_event",),
     **{f"destroy_{kind}": (f"create_{kind}",) for kind in ("cq", "srq", "ah", "comp_channel", "event_channel", "id")},
     "freeinfo": ("getinfo", "allocinfo", "dupinfo"),
-    "close.mr": ("mr_regattr",),
-    **{f"close.{kind}": (f"{kind}_open",) for kind in ("av", "cq")},
+    "close.mr": ("mr_reg", "mr_regattr"),
+    **{f"close.{kind}": (f"{kind}_open",) for kind in ("av", "cq", "cntr")},
     **{f"close.{kind}": (kind,) for kind in ("fabric", "domain", "endpoint")},
 }
 _FREED_BY = {made: free for free, makers in _FREES.items() for made in makers}

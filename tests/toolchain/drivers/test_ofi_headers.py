@@ -10,7 +10,7 @@ from hva.drivers.ofi import constants, structs, tables
 from support.headers import Header, compare, declarations
 from support.toolchain import fetched, program
 
-FILES = [f"rdma/{name}.h" for name in ("fabric", "fi_cm", "fi_errno", "fi_ext", "fi_rma", "fi_tagged")]
+FILES = [f"rdma/{name}.h" for name in ("fabric", "fi_atomic", "fi_cm", "fi_errno", "fi_ext", "fi_rma", "fi_tagged")]
 # Newer than any header that a registry has. It follows fi_ext_efa.h in the source of libfabric 2.
 BEYOND_THE_HEADERS = {"fi_efa_feature_ops"}
 NEWER_THAN = {
@@ -22,8 +22,8 @@ NEWER_THAN = {
 # The library allocates these, and we declare only their start.
 PREFIXES = re.compile(r"fi_ops(_\w+)?|fid_(fabric|domain|ep|nic)|fi_(rx|ep|domain)_attr")
 # We give more room than these need, for fields that later releases add.
-ROOMY = {"fi_cq_attr", "fi_mr_attr", "fi_cq_err_entry"}
-TAKE_THOSE = {"slot_cq_open", "slot_mr_regattr", "slot_cq_readerr"}
+ROOMY = {"fi_cq_attr", "fi_cntr_attr", "fi_mr_attr", "fi_cq_err_entry"}
+TAKE_THOSE = {"slot_cq_open", "slot_cntr_open", "slot_mr_regattr", "slot_cq_readerr"}
 
 
 def is_deliberate(difference):

@@ -1,10 +1,15 @@
 """The matching of tagged messages, on which the sendrecv protocol rests."""
 
+import errno
+import os
+
 from hva.drivers.ofi.constants import Error
+from hva.drivers.ofi.tables import OFI
 from hva.kit.check import check
 from hva.kit.faults import fail, flip_bit, lie, reorder, shorten
 from hva.kit.ofi import Ofi, trecv, tsend
 from hva.kit.ofi.needs import offered
+from hva.kit.outcomes import expect_equal
 from hva.kit.patterns import POISON, Pattern
 from hva.kit.peer import Peer
 from hva.model.units import KiB
@@ -84,12 +89,13 @@ def ofi_message_that_is_too_long_ends_in_an_error(ofi: Ofi, peer: Peer) -> None:
     peer.barrier()
 
 
-@check(category=CATEGORY, needs=NEEDS, catches=[fail("cancel"), lie("cq_readerr"), flip_bit("tsend")])
+@check(category=CATEGORY, needs=NEEDS, catches=[fail("cancel"), lie("cq_readerr"), lie("strerror"), flip_bit("tsend")])
 def ofi_cancelled_receive_takes_no_message(ofi: Ofi, peer: Peer) -> None:
     """A job learns of a failed request from its error completion, and the queue must go on working after one."""
     endpoint = ofi.connect(peer, "sendrecv")
     cancelled, region = endpoint.region(256), endpoint.region(256, POISON if peer.is_target else Pattern(1))
     endpoint.cancel(endpoint.post(trecv(cancelled, tag=1)))
+    expect_equal(OFI.call("strerror", errno.ECANCELED).decode(), os.strerror(errno.ECANCELED), "the error's text")
     peer.barrier()
     endpoint.run(trecv(region, tag=1) if peer.is_target else tsend(region, tag=1))
     if peer.is_target:

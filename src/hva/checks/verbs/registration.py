@@ -93,6 +93,18 @@ def region_is_reached_by_its_iova(nic: Nic, peer: Peer, meter: Meter) -> None:
     time_writes_to_peer(meter, "rdma_write_iova2.lat", qp, peer, ours, write(ours, theirs))
 
 
+@check(category=CATEGORY, needs=[symbol(VERBS, "reg_mr_iova")], catches=[shift("reg_mr_iova"), drop("post_send")])
+def region_is_reached_by_another_mappings_address(nic: Nic) -> None:
+    """NVSHMEM registers a buffer by its own address, under the one that it has in the symmetric heap."""
+    pages, heap = nic.region(16 * KiB), nic.region(16 * KiB, Pattern(2))
+    handle = VERBS.call("reg_mr_iova", nic.pd, pages.pointer, pages.size, heap.address, USUAL_ACCESS)
+    alias = nic.adopt(handle, heap.address, pages.size)
+    near, _ = nic.loopback()
+    near.run(write(nic.region(pages.size, Pattern(1)), alias.remote))
+    pages.expect(Pattern(1))
+    heap.expect(Pattern(2), "the memory that really lies at that address")
+
+
 class ForkSafeNic(Nic):
     """A NIC that is opened after `ibv_fork_init`, which counts only before the process's first use of a device."""
 

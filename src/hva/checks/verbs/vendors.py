@@ -1,4 +1,4 @@
-"""The calls that NCCL makes on NVIDIA's NICs (mlx5dv), and RCCL on AMD's (ionic)."""
+"""The calls that NCCL and NVSHMEM make on NVIDIA's NICs (mlx5dv), and RCCL on AMD's (ionic)."""
 
 from hva.drivers.verbs import structs
 from hva.drivers.verbs.constants import IBV_QP_INIT_ATTR_PD
@@ -6,9 +6,19 @@ from hva.drivers.verbs.tables import IONIC, MLX5
 from hva.kit.check import check
 from hva.kit.faults import drop, fail, flip_bit
 from hva.kit.needs import Need
-from hva.kit.verbs import Nic, Shape
+from hva.kit.patterns import Pattern
+from hva.kit.verbs import Domain, Nic, Shape, send
 from hva.kit.verbs.domain import join_locally, write_locally
-from hva.kit.verbs.needs import DATA_DIRECT, DATA_DIRECT_PATH, MLX5_NIC, PENSANDO, data_direct_path, made_by, symbol
+from hva.kit.verbs.needs import (
+    DATA_DIRECT,
+    DATA_DIRECT_PATH,
+    MLX5_NIC,
+    PENSANDO,
+    SRQS,
+    data_direct_path,
+    made_by,
+    symbol,
+)
 from hva.machine.files import Root
 from hva.model.units import KiB
 
@@ -88,6 +98,22 @@ def mlx5dv_queue_pair_carries_data(nic: Nic) -> None:
     assert MLX5.call("mlx5dv_is_supported", nic.port.opened.device), "libmlx5 no longer supports the device"
     MLX5.call("mlx5dv_query_device", nic.port.context, structs.Mlx5Context())
     write_locally(nic, nic.loopback(Shape(create=create))[0], nic.region(64 * KiB))
+
+
+@check(
+    category="verbs/foundation",
+    needs=[MLX5_NIC, SRQS],
+    catches=[fail("alloc_parent_domain"), fail("dealloc_pd"), flip_bit(POST)],
+)
+def mlx5_parent_domain_reaches_the_regions_under_it(nic: Nic) -> None:
+    """NVSHMEM's IBGDA makes its shared receive queue in a parent domain, and registers memory in the plain one."""
+    source, target = nic.region(4 * KiB, Pattern(1)), nic.region(4 * KiB)
+    parent = Domain(nic.port, over=nic)
+    near, far = parent.loopback(Shape(srq=parent.srq(depth=16)))
+    arrival = far.receive(target)
+    near.run(send(source))
+    arrival.wait()
+    target.expect(Pattern(1))
 
 
 @check(category="verbs/foundation", needs=[DATA_DIRECT], catches=[fail(DATA_DIRECT_PATH), drop(DATA_DIRECT_PATH)])

@@ -15,6 +15,7 @@ class Flag(IntFlag):
     MSG = 1 << 1
     RMA = 1 << 2
     TAGGED = 1 << 3
+    ATOMIC = 1 << 4
     READ = 1 << 8
     WRITE = 1 << 9
     RECV = 1 << 10
@@ -23,6 +24,7 @@ class Flag(IntFlag):
     REMOTE_WRITE = 1 << 13
     REMOTE_CQ_DATA = 1 << 17
     MORE = 1 << 18
+    FENCE = 1 << 21
     COMPLETION = 1 << 24
     INJECT = 1 << 25
     DELIVERY_COMPLETE = 1 << 28
@@ -75,6 +77,24 @@ class Hmem(IntEnum):
     ROCR = 2
 
 
+class Datatype(IntEnum):
+    __c_prefix__ = "FI_"
+    UINT32 = 5
+    UINT64 = 7
+
+
+class AtomicOp(IntEnum):
+    __c_prefix__ = "FI_"
+    SUM = 2
+    BOR = 6
+    BAND = 7
+    BXOR = 9
+    ATOMIC_READ = 10
+    ATOMIC_WRITE = 11
+    CSWAP = 12
+    CSWAP_NE = 13
+
+
 class Option(IntEnum):
     __c_prefix__ = "FI_OPT_"
     CUDA_API_PERMITTED = 10
@@ -110,6 +130,9 @@ class Error(IntEnum):
 FI_EP_RDM = 3
 FI_ENABLE = 6
 FI_OPT_ENDPOINT = 0
+FI_WAIT_UNSPEC = 1
+FI_FETCH_ATOMIC = 1 << 58
+FI_COMPARE_ATOMIC = 1 << 59
 FI_BUS_PCI = 1
 FI_SOCKADDR_IN = 2
 FI_TC_LOW_LATENCY = 0x201

@@ -12,11 +12,13 @@ from weakref import WeakKeyDictionary
 
 from hva.drivers.call_hooks import CALL_HOOKS
 from hva.drivers.linux import flip_in_memory
-from hva.drivers.ofi.constants import Flag
+from hva.drivers.ofi.constants import AtomicOp, Flag
 from hva.drivers.table import Call, Effect
 
 _SENDS = ("send", "tsend", "sendmsg")
 _WRITES = ("write", "writedata", "writemsg")
+_READS = ("read", "readmsg")
+_ATOMICS = ("atomicmsg", "fetch_atomicmsg", "compare_atomicmsg")
 # Where the plain calls have the remote address.
 _REMOTE_AT = {"read": 5, "write": 5, "writedata": 6}
 _DELAY_S = 0.001
@@ -49,7 +51,7 @@ def _on_transfer(damage: Callable[[_Transfer], bool]) -> Effect:
             local.iov_len = transfer.size
         if op in _REMOTE_AT:
             args[_REMOTE_AT[op]] += transfer.shift
-        elif op == "writemsg":
+        elif op in ("writemsg", "readmsg"):
             args[1].rma_iov[0].addr += transfer.shift
             args[1].rma_iov[0].len = transfer.size
         return call.proceed()
@@ -125,13 +127,40 @@ def _wrong_error(call: Call) -> Any:
     return count
 
 
+def _wrong_operand(call: Call) -> Any:
+    message = call.args[1]
+    if message.op == AtomicOp.ATOMIC_READ or not flip_in_memory(message.msg_iov[0].addr):
+        return call.decline()
+    return call.proceed()
+
+
+def _next_word(call: Call) -> Any:
+    call.args[1].rma_iov[0].addr += 8
+    return call.proceed()
+
+
+def _wrong_operation(call: Call) -> Any:
+    """Makes a fetching atomic only read, and a compare-and-swap swap an unequal word."""
+    message = call.args[1]
+    if message.op == AtomicOp.CSWAP:
+        message.op = AtomicOp.CSWAP_NE
+    else:
+        message.op = AtomicOp.ATOMIC_READ
+    return call.proceed()
+
+
 EFFECTS: dict[tuple[str, str], Effect] = {
-    **{("drop", op): _on_transfer(_drop) for op in (*_SENDS, *_WRITES, "read")},
-    **{("shorten", op): _on_transfer(_shorten) for op in (*_SENDS, *_WRITES, "read")},
+    **{("drop", op): _on_transfer(_drop) for op in (*_SENDS, *_WRITES, *_READS)},
+    **{("shorten", op): _on_transfer(_shorten) for op in (*_SENDS, *_WRITES, *_READS)},
     **{("flip_bit", op): _on_transfer(_flip_bit) for op in (*_SENDS, *_WRITES)},
-    **{("shift", op): _on_transfer(_shift) for op in (*_WRITES, "read")},
+    **{("shift", op): _on_transfer(_shift) for op in (*_WRITES, *_READS)},
     **{("lie", op): _wrong_data for op in ("sendmsg", "writedata", "writemsg")},
     **{("lie", op): _wrong_completions for op in ("cq_read", "cq_readfrom")},
+    **{("flip_bit", op): _wrong_operand for op in _ATOMICS},
+    **{("shift", op): _next_word for op in _ATOMICS},
+    **{("lie", op): _wrong_operation for op in _ATOMICS[1:]},
+    **{("lie", op): lambda call: call.proceed() + 1 for op in ("cntr_read", "cntr_readerr")},
+    ("lie", "strerror"): lambda call: call.function(0),
     ("lie", "cq_readerr"): _wrong_error,
     ("lie", "trecv"): _match_any_tag,
     ("slow", "tsend"): _delay,

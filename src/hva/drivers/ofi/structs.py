@@ -42,7 +42,7 @@ class FabricOps(Structure):
 
 class DomainOps(Structure):
     c_name = "fi_ops_domain"
-    _fields_ = _ops("av_open cq_open endpoint")
+    _fields_ = _ops("av_open cq_open endpoint scalable_ep cntr_open poll_open stx_ctx srx_ctx query_atomic")
 
 
 class MrOps(Structure):
@@ -58,6 +58,11 @@ class AvOps(Structure):
 class CqOps(Structure):
     c_name = "fi_ops_cq"
     _fields_ = _ops("read readfrom readerr sread sreadfrom signal strerror")
+
+
+class CntrOps(Structure):
+    c_name = "fi_ops_cntr"
+    _fields_ = _ops("read readerr add set wait")
 
 
 class EpOps(Structure):
@@ -83,6 +88,11 @@ class RmaOps(Structure):
 class TaggedOps(Structure):
     c_name = "fi_ops_tagged"
     _fields_ = _ops("recv recvv recvmsg send")
+
+
+class AtomicOps(Structure):
+    c_name = "fi_ops_atomic"
+    _fields_ = _ops("write writev writemsg inject readwrite readwritev readwritemsg compwrite compwritev compwritemsg")
 
 
 class EfaFeatureOps(Structure):
@@ -115,6 +125,11 @@ class FidCq(Structure):
     _fields_ = (("fid", Fid), ("ops", POINTER(CqOps)))
 
 
+class FidCntr(Structure):
+    c_name = "fid_cntr"
+    _fields_ = (("fid", Fid), ("ops", POINTER(CntrOps)))
+
+
 class FidMr(Structure):
     c_name = "fid_mr"
     _fields_ = (("fid", Fid), ("mem_desc", c_void_p), ("key", c_uint64))
@@ -129,6 +144,7 @@ class FidEp(Structure):
         ("msg", POINTER(MsgOps)),
         ("rma", POINTER(RmaOps)),
         ("tagged", POINTER(TaggedOps)),
+        ("atomic", POINTER(AtomicOps)),
     )
 
 
@@ -233,6 +249,16 @@ class CqAttr(Structure):
     )
 
 
+class CntrAttr(Structure):
+    c_name = "fi_cntr_attr"
+    _fields_ = (*_all(c_int, "events wait_obj"), ("wait_set", c_void_p), ("flags", c_uint64), ("_later", c_void_p * 4))
+
+
+class AtomicAttr(Structure):
+    c_name = "fi_atomic_attr"
+    _fields_ = _all(c_size_t, "count size")
+
+
 class Iovec(Structure):
     c_name = "iovec"
     _fields_ = (("iov_base", c_void_p), ("iov_len", c_size_t))
@@ -305,6 +331,29 @@ class MsgRma(Structure):
         *_MESSAGE,
         ("rma_iov", POINTER(RmaIov)),
         ("rma_iov_count", c_size_t),
+        ("context", c_void_p),
+        ("data", c_uint64),
+    )
+
+
+class Ioc(Structure):
+    c_name = "fi_ioc"
+    _fields_ = (("addr", c_void_p), ("count", c_size_t))
+
+
+class RmaIoc(Structure):
+    c_name = "fi_rma_ioc"
+    _fields_ = (("addr", c_uint64), ("count", c_size_t), ("key", c_uint64))
+
+
+class MsgAtomic(Structure):
+    c_name = "fi_msg_atomic"
+    _fields_ = (
+        ("msg_iov", POINTER(Ioc)),
+        *_MESSAGE[1:],
+        ("rma_iov", POINTER(RmaIoc)),
+        ("rma_iov_count", c_size_t),
+        *_all(c_int, "datatype op"),
         ("context", c_void_p),
         ("data", c_uint64),
     )

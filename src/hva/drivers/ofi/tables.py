@@ -40,9 +40,12 @@ class _Allocated(Convention):
 
 _STATUS, _POSTED = _Negated(c_int), _Negated(c_ssize_t)
 _POLLED = _Negated(c_ssize_t, (errno.EAGAIN, Error.EAVAIL))
+_WAITED = _Negated(c_int, (errno.ETIMEDOUT, errno.EINTR, Error.EAVAIL))
 _P, _OUT, _U64 = c_void_p, POINTER(c_void_p), c_uint64
 # An endpoint, and a buffer with its length and descriptor.
 _DATA = [_P, _P, c_size_t, _P]
+# An endpoint and its atomic request; and further operands, with their descriptors and their number.
+_ATOMIC, _OPERANDS = [_P, POINTER(s.MsgAtomic)], [POINTER(s.Ioc), _OUT, c_size_t]
 
 _EXPORTED = [
     Entry("version", "fi_version", [], Infallible(c_uint32)),
@@ -71,7 +74,7 @@ _CLOSE = Inline(s.Fid, "ops", "close", [_P])
 _BIND = Inline(s.Fid, "ops", "bind", [_P, _P, _U64])
 _CONTROL = Inline(s.Fid, "ops", "control", [_P, c_int, _P])
 INLINE = {
-    **{f"close.{kind}": _CLOSE for kind in ("fabric", "domain", "av", "cq", "endpoint", "mr")},
+    **{f"close.{kind}": _CLOSE for kind in ("fabric", "domain", "av", "cq", "cntr", "endpoint", "mr")},
     "ep_bind": _BIND,
     "mr_bind": _BIND,
     "enable": _CONTROL,
@@ -81,12 +84,18 @@ INLINE = {
     "av_open": Inline(s.FidDomain, "ops", "av_open", [_P, POINTER(s.AvAttr), _OUT, _P]),
     "cq_open": Inline(s.FidDomain, "ops", "cq_open", [_P, POINTER(s.CqAttr), _OUT, _P]),
     "endpoint": Inline(s.FidDomain, "ops", "endpoint", [_P, POINTER(s.Info), _OUT, _P]),
+    "cntr_open": Inline(s.FidDomain, "ops", "cntr_open", [_P, POINTER(s.CntrAttr), _OUT, _P]),
+    "query_atomic": Inline(s.FidDomain, "ops", "query_atomic", [_P, c_int, c_int, POINTER(s.AtomicAttr), _U64]),
+    "mr_reg": Inline(s.FidDomain, "mr", "reg", [_P, _P, c_size_t, _U64, _U64, _U64, _U64, _OUT, _P]),
     "mr_regattr": Inline(s.FidDomain, "mr", "regattr", [_P, POINTER(s.MrAttr), _U64, _OUT]),
     "av_insert": Inline(s.FidAv, "ops", "insert", [_P, _P, c_size_t, POINTER(_U64), _U64, _P]),
     "cq_read": Inline(s.FidCq, "ops", "read", [_P, _P, c_size_t], _POLLED),
     "cq_readfrom": Inline(s.FidCq, "ops", "readfrom", [_P, _P, c_size_t, POINTER(_U64)], _POLLED),
     "cq_readerr": Inline(s.FidCq, "ops", "readerr", [_P, POINTER(s.CqErrEntry), _U64], _POLLED),
     "cq_strerror": Inline(s.FidCq, "ops", "strerror", [_P, c_int, _P, _P, c_size_t], Infallible(c_char_p)),
+    "cntr_read": Inline(s.FidCntr, "ops", "read", [_P], Infallible(_U64)),
+    "cntr_readerr": Inline(s.FidCntr, "ops", "readerr", [_P], Infallible(_U64)),
+    "cntr_wait": Inline(s.FidCntr, "ops", "wait", [_P, _U64, c_int], _WAITED),
     "cancel": Inline(s.FidEp, "ops", "cancel", [_P, _P], _POSTED),
     "getopt": Inline(s.FidEp, "ops", "getopt", [_P, c_int, c_int, _P, POINTER(c_size_t)]),
     "setopt": Inline(s.FidEp, "ops", "setopt", [_P, c_int, c_int, _P, c_size_t]),
@@ -98,9 +107,13 @@ INLINE = {
     "tsend": Inline(s.FidEp, "tagged", "send", [*_DATA, _U64, _U64, _P], _POSTED),
     "trecv": Inline(s.FidEp, "tagged", "recv", [*_DATA, _U64, _U64, _U64, _P], _POSTED),
     "read": Inline(s.FidEp, "rma", "read", [*_DATA, _U64, _U64, _U64, _P], _POSTED),
+    "readmsg": Inline(s.FidEp, "rma", "readmsg", [_P, POINTER(s.MsgRma), _U64], _POSTED),
     "write": Inline(s.FidEp, "rma", "write", [*_DATA, _U64, _U64, _U64, _P], _POSTED),
     "writedata": Inline(s.FidEp, "rma", "writedata", [*_DATA, _U64, _U64, _U64, _U64, _P], _POSTED),
     "writemsg": Inline(s.FidEp, "rma", "writemsg", [_P, POINTER(s.MsgRma), _U64], _POSTED),
+    "atomicmsg": Inline(s.FidEp, "atomic", "writemsg", [*_ATOMIC, _U64], _POSTED),
+    "fetch_atomicmsg": Inline(s.FidEp, "atomic", "readwritemsg", [*_ATOMIC, *_OPERANDS, _U64], _POSTED),
+    "compare_atomicmsg": Inline(s.FidEp, "atomic", "compwritemsg", [*_ATOMIC, *_OPERANDS, *_OPERANDS, _U64], _POSTED),
 }
 # The inline functions that only read a field of an FidMr.
 MR_FIELDS = {"fi_mr_desc": "mem_desc", "fi_mr_key": "key"}

@@ -189,6 +189,7 @@ EFFECTS: dict[tuple[str, str], Effect] = {
     ("lie", "create_qp"): _answer(1, "cap.max_send_wr", lambda _: 1),
     ("lie", "reg_mr"): _wrong_rkey,
     ("lie", "reg_mr_iova2"): _wrong_rkey,
+    ("shift", "reg_mr_iova"): _ignore_iova,
     ("shift", "reg_mr_iova2"): _ignore_iova,
     ("lie", "get_cq_event"): _answer(2, "value", lambda context: context + 1),
     ("lie", "get_async_event"): _answer(1, "event_type", _sibling_event),

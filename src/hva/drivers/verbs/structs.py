@@ -3,7 +3,20 @@
 One that the library allocates is declared only as far as the last field that hva reads.
 """
 
-from ctypes import POINTER, Structure, Union, c_char, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    Structure,
+    Union,
+    c_char,
+    c_int,
+    c_size_t,
+    c_uint8,
+    c_uint16,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+    sizeof,
+)
 from typing import Any
 
 
@@ -34,6 +47,22 @@ class ContextOps(Structure):
 class Context(Structure):
     c_name = "ibv_context"
     _fields_ = (("device", c_void_p), ("ops", ContextOps), ("cmd_fd", c_int), ("async_fd", c_int))
+
+
+class ExtendedOps(Structure):
+    """The end of a `verbs_context`, which lies just before its `ibv_context` and grows away from it."""
+
+    _fields_ = (("alloc_parent_domain", c_void_p), ("_between", c_void_p * 23), ("_unused", c_uint64), ("sz", c_size_t))
+
+    @classmethod
+    def of(cls, context: int) -> "ExtendedOps":
+        """Every provider since rdma-core 17 has one that reaches this far."""
+        return cls.from_address(context - sizeof(cls))
+
+
+class ParentDomainInitAttr(Structure):
+    c_name = "ibv_parent_domain_init_attr"
+    _fields_ = (*_all(c_void_p, "pd td"), ("comp_mask", c_uint32), *_all(c_void_p, "alloc free pd_context"))
 
 
 class DeviceAttr(Structure):

@@ -70,6 +70,7 @@ _VERBS = _entries(
         ("alloc_pd", _HANDLE, [_P]),
         ("dealloc_pd", _ERRNO, [_P]),
         ("reg_mr", _HANDLE, [_P, _P, c_size_t, c_int]),
+        ("reg_mr_iova", _HANDLE, [_P, _P, c_size_t, c_uint64, c_int]),
         ("reg_mr_iova2", _HANDLE, [_P, _P, c_size_t, c_uint64, c_uint]),
         ("reg_dmabuf_mr", _HANDLE, [_P, c_uint64, c_size_t, c_uint64, c_int, c_int]),
         ("dereg_mr", _ERRNO, [_P]),
@@ -100,6 +101,8 @@ _VERBS = _entries(
         ("post_srq_recv", _ERRNO, [_P, POINTER(s.RecvWr), _OUT]),
         ("poll_cq", _COUNT, [_P, c_int, POINTER(s.Wc)]),
         ("req_notify_cq", _ERRNO, [_P, c_int]),
+        # This one's address is in `structs.ExtendedOps`.
+        ("alloc_parent_domain", _HANDLE, [_P, POINTER(s.ParentDomainInitAttr)]),
     ],
 )
 

@@ -23,6 +23,7 @@ from hva.drivers.ofi.constants import (
 from hva.drivers.ofi.structs import AvAttr, Info, Iovec, MrAttr, MrDmabuf
 from hva.drivers.ofi.tables import OFI, attempt, call, mr_field
 from hva.kit.ofi.completions import Arrival, Cq, Request
+from hva.kit.ofi.counter import Counter
 from hva.kit.ofi.domain import Domain
 from hva.kit.ofi.memory import HostRegion, Region, Remote
 from hva.kit.ofi.work import Work
@@ -67,6 +68,8 @@ class Endpoint:
             copy.tx_attr[0].tclass = traffic_class
         self.cq = Cq(domain)
         self._av = domain.open("av_open", "av", AvAttr())
+        if counted := domain.offer.protocol == "nvshmem":
+            self.counter = Counter(domain)
         call("endpoint", domain.handle, self.info, opened := ctypes.c_void_p(), None)
         self.handle = opened.value or 0
         self._open, self._has_av, self._regions = True, False, set[int]()
@@ -74,6 +77,8 @@ class Endpoint:
         call("ep_bind", self.handle, self._av, 0)
         self._has_av = True
         call("ep_bind", self.handle, self.cq.handle, _MESSAGES)
+        if counted:
+            call("ep_bind", self.handle, self.counter.handle, Flag.READ | Flag.WRITE)
         # Without this, data for an endpoint of the same host never reaches the NIC.
         self.avoids_shm = self.try_option(Option.SHARED_MEMORY_PERMITTED, ctypes.c_bool(False))
         # A provider that calls CUDA can deadlock a job, so the plugin uses GPU memory only where this works.
@@ -136,10 +141,12 @@ class Endpoint:
             raise Mismatch(f"fi_av_insert did not take the address of {other.name}", call="fi_av_insert")
         self.partner, self.partner_name = number.value, other.name
 
-    def region(self, size: int, content: Content = POISON, *, misalignment: int = 0) -> HostRegion:
+    def region(
+        self, size: int, content: Content = POISON, *, misalignment: int = 0, plainly: bool = False
+    ) -> HostRegion:
         """Returns registered host memory that holds the content."""
         pages = Pages(self.trial, size, misalignment)
-        region = HostRegion(**vars(self.register(pages.pointer, size)), pages=pages)
+        region = HostRegion(**vars(self.register(pages.pointer, size, plainly=plainly)), pages=pages)
         region.fill(content)
         return region
 
@@ -152,15 +159,20 @@ class Endpoint:
         memory: Hmem = Hmem.SYSTEM,
         device: int = 0,
         dmabuf: MrDmabuf | None = None,
+        plainly: bool = False,
     ) -> Region:
-        """Registers memory that is freed no sooner than what is deferred next."""
+        """Registers memory that is freed no sooner than what is deferred next. `plainly` is by `fi_mr_reg`."""
         extent = dmabuf or Iovec(address, max(size, 1))
         rights, offer = _MESSAGES, self.domain.offer
         if offer.caps & Flag.RMA:
             rights |= _READS if offer.protocol == "sendrecv" else _READS | _WRITES
         attributes = MrAttr(ctypes.addressof(extent), 1, rights if access is None else access)
         attributes.requested_key, attributes.iface, attributes.device = next(self.domain.keys), memory, device
-        call("mr_regattr", self.domain.handle, attributes, FI_MR_DMABUF if dmabuf else 0, opened := ctypes.c_void_p())
+        domain, opened = self.domain.handle, ctypes.c_void_p()
+        if plainly:
+            call("mr_reg", domain, address, size, attributes.access, 0, attributes.requested_key, 0, opened, None)
+        else:
+            call("mr_regattr", domain, attributes, FI_MR_DMABUF if dmabuf else 0, opened)
         mr, mode = opened.value or 0, self.domain.offer.mr_mode
         self._regions.add(mr)
         self.trial.defer(partial(self._deregister, mr))
@@ -202,6 +214,10 @@ class Endpoint:
     def run(self, *works: Work) -> None:
         """Posts them all, and then waits for them."""
         self.wait(*[self.post(work) for work in works])
+
+    def wait_for_count(self, count: int) -> None:
+        """Waits until the counter says that so many reads and writes are done. Only NVSHMEM's endpoint has one."""
+        self.wait_for(lambda: self.counter.has_reached(count), f"the counter to reach {count}", "fi_cntr_wait")
 
     def cancel(self, request: Request) -> None:
         """Cancels a receive, and waits for the error completion that says so."""

@@ -6,6 +6,7 @@ import re
 
 from hva.drivers.ofi.constants import Flag, Option
 from hva.kit.needs import Need, lacks_by_design, lacks_software, need
+from hva.kit.ofi.atomics import FETCH_AND_ADD, AtomicCall, advertised
 from hva.kit.ofi.endpoint import IN_ORDER
 from hva.kit.ofi.fixture import USABLE_OFI, Ofi
 from hva.kit.ofi.offers import Usage
@@ -67,6 +68,24 @@ def FLUSH_BY_READ(ofi: Ofi) -> Unmet | None:
     if ofi.domain("sendrecv").offer.caps & Flag.RMA:
         return None
     return lacks_by_design(f"the provider {ofi.described.provider} takes no GPU memory, so the plugin never flushes")
+
+
+def _has_atomics(ofi: Ofi, call: AtomicCall) -> Unmet | None:
+    domain = ofi.domain("nvshmem")
+    if domain.offer.caps & Flag.ATOMIC and advertised(domain, call):
+        return None
+    return lacks_by_design(f"the provider {ofi.described.provider} doesn't advertise fi_{call} on {ofi}")
+
+
+def atomics(call: AtomicCall) -> Need:
+    return need(f"libfabric's fi_{call}", after=[offered("nvshmem")], call=call)(_has_atomics)
+
+
+@need("libfabric's fetch-and-add", after=[atomics("fetch_atomicmsg")])
+def ADDS(ofi: Ofi) -> Unmet | None:
+    if FETCH_AND_ADD in advertised(ofi.domain("nvshmem"), FETCH_AND_ADD.call):
+        return None
+    return lacks_by_design(f"the provider {ofi.described.provider} doesn't advertise {FETCH_AND_ADD} on {ofi}")
 
 
 def runs(protocol: OfiProtocol) -> Need:

@@ -27,7 +27,8 @@ from hva.model.providers import core_provider
 from hva.placement.job_settings import nccl_number
 
 # `gin` is the RDMA protocol as the plugin sets it up for NCCL's GPU-initiated networking.
-Usage = OfiProtocol | Literal["gin"]
+# `nvshmem` is that library's use of libfabric, in host memory. It has a domain of its own, so it changes no other.
+Usage = OfiProtocol | Literal["gin", "nvshmem"]
 
 # The first interface with dma-bufs, and the one that the plugin asks for.
 _API = version(1, 20)
@@ -38,6 +39,7 @@ _CAPS: dict[Usage, tuple[Flag, ...]] = {
     "rdma": (Flag.MSG | Flag.RMA | Flag.HMEM, Flag.MSG | Flag.RMA),
     "gin": (Flag.MSG | Flag.RMA | Flag.SOURCE | Flag.HMEM, Flag.MSG | Flag.RMA | Flag.SOURCE),
     "sendrecv": (Flag.MSG | Flag.TAGGED | _FLUSH | Flag.HMEM, Flag.MSG | Flag.TAGGED),
+    "nvshmem": tuple(Flag.MSG | Flag.RMA | more for more in (Flag.ATOMIC | Flag.FENCE, Flag.ATOMIC, Flag(0))),
 }
 _MR_MODE = MrMode.LOCAL | MrMode.VIRT_ADDR | MrMode.ALLOCATED | MrMode.PROV_KEY | MrMode.ENDPOINT
 
@@ -110,7 +112,9 @@ def _hints(trial: Trial, protocol: Usage, caps: Flag) -> Info:
     if protocol == "gin":
         hints.mode |= Mode.RX_CQ_DATA
         domain.mr_mode &= ~int(MrMode.ENDPOINT)
-    if protocol != "sendrecv":
+    if protocol == "nvshmem":
+        domain.threading, hints.tx_attr[0].op_flags = Threading.SAFE, Flag.DELIVERY_COMPLETE
+    elif protocol != "sendrecv":
         domain.threading, domain.cq_data_size = Threading.COMPLETION, _DATA_BYTES
     else:
         domain.threading = Threading.SAFE

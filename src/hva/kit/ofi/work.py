@@ -106,6 +106,10 @@ def writemsg(source: Region, target: Remote, flags: Flag = _NO_FLAGS, data: int 
     return Work("writemsg", source, arguments, Flag.RMA | Flag.WRITE)
 
 
+def readmsg(target: Region, source: Remote, flags: Flag = _NO_FLAGS) -> Work:
+    return replace(writemsg(target, source, flags), op="readmsg", flags=Flag.RMA | Flag.READ)
+
+
 def batched(regions: Sequence[Region]) -> list[tuple[Region, Flag]]:
     """Pairs each region with its request's flags in a batch: FI_MORE for all but the last."""
     return [(region, _NO_FLAGS if region is regions[-1] else Flag.MORE) for region in regions]

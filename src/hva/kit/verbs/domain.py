@@ -26,12 +26,18 @@ _CQ_DEPTH = 1024
 class Domain:
     """A protection domain. It frees what it made when the check ends, newest first; a failed free fails the check."""
 
-    def __init__(self, port: Port) -> None:
+    def __init__(self, port: Port, *, over: "Domain | None" = None) -> None:
+        """Allocates one, or with `over` a parent domain, whose queues reach that domain's regions."""
         self.port = port
         self.trial = port.trial
         self._frees: dict[int, str] = {}
         self._psns = self.trial.random(f"psn/{self.trial.slot.rank}")
-        self.pd = self.own(VERBS.call("alloc_pd", port.context), "dealloc_pd")
+        if over is None:
+            pd = VERBS.call("alloc_pd", port.context)
+        else:
+            address = structs.ExtendedOps.of(port.context).alloc_parent_domain or 0
+            pd = VERBS.call("alloc_parent_domain", port.context, structs.ParentDomainInitAttr(over.pd), at=address)
+        self.pd: int = self.own(pd, "dealloc_pd")
 
     def own(self, handle: int, free: str) -> int:
         """Sees to it that the table's operation `free` is called on the handle, once."""
