@@ -221,37 +221,29 @@ def register_variable(
     driver.state(Symbols)[symbol] = driver.get(Binary, binary), (name or b"").decode()
 
 
-@export(cuda="cuLibraryLoadData")
-def load_library(
-    driver: Driver,
-    out: Out64,
-    image: Text,
-    jit_options: Address,
-    jit_values: Address,
-    jit_count: Unsigned,
-    options: Address,
-    values: Address,
-    count: Unsigned,
-) -> None:
-    require(image, "the image is NULL")
-    require(not jit_count and not count, "options are not simulated", Status.NOT_SUPPORTED)
-    out.set(driver.add(Binary(context=None, image=image or b"")).handle)
+def _export_library_load(hip: str, cuda: str, *, from_file: bool) -> None:
+    """Exports a way to load a library. One from memory stands for linked code, which nobody unloads."""
+
+    @export(hip=hip, cuda=cuda)
+    def load_library(
+        driver: Driver,
+        out: Out64,
+        given: Text,
+        jit_options: Address,
+        jit_values: Address,
+        jit_count: Unsigned,
+        options: Address,
+        values: Address,
+        count: Unsigned,
+    ) -> None:
+        require(given, "the image or its path is NULL")
+        require(not jit_count and not count, "options are not simulated", Status.NOT_SUPPORTED)
+        image = _read_image(given) if from_file else given or b""
+        out.set(driver.add(Binary(context=None, image=image, owned_by_caller=from_file)).handle)
 
 
-@export(hip="hipLibraryLoadFromFile", cuda="cuLibraryLoadFromFile")
-def load_library_file(
-    driver: Driver,
-    out: Out64,
-    path: Text,
-    jit_options: Address,
-    jit_values: Address,
-    jit_count: Unsigned,
-    options: Address,
-    values: Address,
-    count: Unsigned,
-) -> None:
-    require(not jit_count and not count, "options are not simulated", Status.NOT_SUPPORTED)
-    out.set(driver.add(Binary(context=None, image=_read_image(path), owned_by_caller=True)).handle)
+_export_library_load("", "cuLibraryLoadData", from_file=False)
+_export_library_load("hipLibraryLoadFromFile", "cuLibraryLoadFromFile", from_file=True)
 
 
 @export(hip="hipLibraryUnload", cuda="cuLibraryUnload")
