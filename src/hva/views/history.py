@@ -118,7 +118,7 @@ def _failing(found: Failing) -> Item:
     headline += f", {waived} of them waived" * bool(waived)
     headline += f"; passed the last {since_then}" if since_then else "; failed the last one"
     places = list(dict.fromkeys(each.place for each in failures))
-    days = [day(each.time) + " (waived)" * each.waived for each in failures]
+    days = list(dict.fromkeys(day(each.time) + " (waived)" * each.waived for each in failures))
     details = [("failed", ", ".join(days if len(days) <= 6 else [*days[:2], "...", *days[-3:]]))]
     if found.scope == "place":
         details.append(
