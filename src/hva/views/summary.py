@@ -9,7 +9,7 @@ from hva.model.report import Node, Report
 from hva.model.result import Evidence
 from hva.views.blocks import Table, render
 from hva.views.burn import burn_tables
-from hva.views.console import detail, headline, notices
+from hva.views.console import detail, grade, headline, notices
 from hva.views.coverage import exercised_line, not_covered
 from hva.views.fleet import fleet_table, with_serials
 
@@ -23,21 +23,24 @@ def as_text(report: Report) -> str:
 def remarks(report: Report) -> list[str]:
     stopped = [f"the run stopped early: {report.stopped}"] if report.stopped else []
     filtered = ["a filter chose the checks"] if report.filtered else []
-    return [f"note: {text}" for text in (*notices(report), *stopped, *filtered, *report.warnings, *report.notes)]
+    return [
+        f"note: {text}"
+        for text in (*notices(report), *stopped, *filtered, *report.warnings, *report.notes, *report.idle_waivers)
+    ]
 
 
 def _counts(report: Report) -> Table:
     statuses = ("pass", "fail", "skip", "na")
-    counts: Counter[tuple[str, str]] = Counter((entry.category, entry.status) for entry in report.tests)
-    categories = dict.fromkeys(entry.category for entry in report.tests)
+    counts: Counter[tuple[str, str]] = Counter((entry.category, entry.status) for entry in report.checks)
+    categories = dict.fromkeys(entry.category for entry in report.checks)
     rows = [(category, *(str(counts[category, status]) for status in statuses)) for category in categories]
     return Table("checks by category", ("category", *statuses), rows)
 
 
 def _failures(report: Report) -> list[Table]:
     groups = {
-        "why the gate failed": [entry for entry in report.tests if entry.gate_fail],
-        "failures that were allowed": [each for each in report.tests if each.status == "fail" and not each.gate_fail],
+        "why the gate failed": [entry for entry in report.checks if entry.gate_fail],
+        "failures that were allowed": [each for each in report.checks if each.status == "fail" and not each.gate_fail],
     }
     header, ranks = ("check", "what was seen", "repeat"), report.launch.np
     return [
@@ -52,7 +55,7 @@ def _findings(report: Report) -> list[Table]:
             f"findings: {evidence}",
             ("severity", "part", "cause", "what was seen", "remedy", "repeat"),
             [
-                (each.severity, each.part, each.cause, with_serials(each), each.remedy, each.repeat or "")
+                (grade(each), each.part, each.cause, with_serials(each), each.remedy, each.repeat or "")
                 for each in report.findings
                 if each.evidence == evidence
             ],
@@ -64,7 +67,7 @@ def _findings(report: Report) -> list[Table]:
 
 def left_out(report: Report) -> Table:
     reasons = not_covered(report)
-    for entry in report.tests:
+    for entry in report.checks:
         if entry.status in ("skip", "na") and not entry.not_covered:
             reasons.setdefault(f"by policy: {entry.reason}" if entry.reason else "by policy", []).append(entry.id)
     if report.unlisted:
@@ -74,7 +77,7 @@ def left_out(report: Report) -> Table:
 
 
 def run_facts(report: Report) -> Table:
-    lost = ", ".join(entry.id for entry in report.tests if entry.synth == "missing")
+    lost = ", ".join(entry.id for entry in report.checks if entry.synth == "missing")
     facts = {
         "command": shlex.join(report.command),
         "started": report.started,
