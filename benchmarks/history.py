@@ -22,7 +22,7 @@ from benchmarks.ranks import MEASURED
 from benchmarks.timing import HVA, figure
 from hva.files.saved import read_report
 from hva.fleet.report import shortened
-from hva.history.digest import Digest, Quantity
+from hva.history.digest import Digest, Quantity, Readings
 from hva.history.ledger import Ledger
 from hva.history.study import history_of
 from hva.measure.perf_keys import with_perf
@@ -200,7 +200,7 @@ def _trial(noise: float, seed: int) -> tuple[int, int]:
         values *= np.where(chance.integers(ONE_BAD_RUN_IN, size=shape) == 0, chance.uniform(0.7, 1, shape), 1)
         values[0, ill] *= 0.98**week
         rows = zip(quantities, values.tolist(), strict=True)
-        measured = [(quantity, *each) for quantity, row in rows for each in zip(cards, row, strict=True)]
+        measured = {quantity: Readings(cards, row, {}) for quantity, row in rows}
         ledger.add("", Digest(monday(week).isoformat(), None, False, hosts, frozenset(), [], measured, ()))
     declining = {str(cards[number][0]) for number in ill}
     lines = [str(each.parts[0]).partition(".")[0] in declining for each in history_of(ledger).slowing]

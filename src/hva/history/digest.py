@@ -1,9 +1,9 @@
 """Takes from a report only what a history needs. Most of a report's bytes are passes, which are never decoded."""
 
 import re
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import Literal, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct, field
@@ -13,6 +13,7 @@ from hva.files.saved import parse_report, with_typed_parts
 from hva.history.blame import Blame, blame_in
 from hva.measure import perf_keys
 from hva.measure.by_part import RANK, SWEEP_BANDWIDTH, Parts, whole_card
+from hva.measure.outcomes import failed_ranks, results_tell_all
 from hva.model.environment import Environment, unpack_nodes
 from hva.model.errors import UsageError
 from hva.model.facts import Placement
@@ -51,6 +52,13 @@ class Quantity(NamedTuple):
     method: Literal["", "flat", "one CPU"] = ""
 
 
+class Readings(NamedTuple):
+    places: list[Place]
+    values: list[float]
+    # By its index, each value that the flat keys give otherwise than the results. One of the two was edited.
+    restated: dict[int, float]
+
+
 class Digest(NamedTuple):
     started: str | None
     stopped: str | None
@@ -59,7 +67,7 @@ class Digest(NamedTuple):
     # The checks that ran.
     checks: frozenset[str]
     blame: list[Blame]
-    figures: list[tuple[Quantity, Place, float]]
+    figures: dict[Quantity, Readings]
     # With the rest, it tells two runs from two copies of one.
     durations: tuple[object, ...]
 
@@ -83,6 +91,8 @@ class _Measured(Struct, gc=False):
     rank: int = 0
     device: str = ""
     metrics: tuple[_Metric, ...] = ()
+    # It was made from the flat keys.
+    flat: bool = False
 
 
 class _Row(Struct, gc=False, kw_only=True):
@@ -133,6 +143,8 @@ _DOCUMENT = msgspec.json.Decoder(_Document)
 _RESULTS = msgspec.json.Decoder(tuple[Result, ...])
 _MEASURED = msgspec.json.Decoder(tuple[_Measured, ...])
 _PERF = msgspec.json.Decoder(dict[str, PerfValue])
+_RAW_PERF = msgspec.json.Decoder(dict[str, Raw])
+_NUMBER = msgspec.json.Decoder(float | None)
 _BY_RANK = msgspec.json.Decoder(dict[str, str])
 
 
@@ -141,6 +153,8 @@ class Digester:
 
     def __init__(self) -> None:
         self._places: dict[object, dict[str, Place]] = {}
+        # Each host's packed environment and ids as last seen, and the whole environment that they give.
+        self._unpacked: dict[str, tuple[object, Environment]] = {}
 
     def digest(self, data: bytes, path: str) -> Digest:
         """Raises UsageError for what is no report. Only what the fast reader refuses goes through the careful one."""
@@ -156,7 +170,7 @@ class Digester:
             raise UsageError(f"{path}: not a valid report: {error}") from None
 
     def _digest(self, document: _Document) -> Digest:
-        nodes = _nodes_of(document)
+        nodes = self._nodes_of(document)
         rows = [row for row in document.tests if row.status in ("pass", "fail") and row.id != VERDICT_ID]
         failed = (_entry(row, nodes) for row in rows if row.status == "fail")
         report = Report(
@@ -179,14 +193,29 @@ class Digester:
             parts.hosts,
             frozenset(ran),
             blame_in(parts),
-            list(self._figures(document, parts, nodes)),
+            self._figures(document, parts, nodes),
             (document.seed, document.duration_s, *(row.duration_ms for row in rows)),
         )
 
-    def _figures(
-        self, document: _Document, parts: Parts, nodes: dict[int, Node]
-    ) -> Iterator[tuple[Quantity, Place, float]]:
-        """Yields the most telling size of each metric: the largest of a rate, and the smallest of a time."""
+    def _nodes_of(self, document: _Document) -> dict[int, Node]:
+        """Returns the nodes by rank. A host's ranks all get the environment of its first."""
+        whole: dict[str, Environment] = {}
+        for node in document.nodes:
+            if node.host not in whole:
+                own = node.environment
+                whole[node.host] = own if isinstance(own, Environment) else self._unpack(document, node.host, own)
+        return {node.rank: Node(node.host, node.rank, whole[node.host], node.topology) for node in document.nodes}
+
+    def _unpack(self, document: _Document, host: str, index: int) -> Environment:
+        shared, ids = document.environments[index : index + 1], document.device_ids.get(host, {})
+        if host not in self._unpacked or self._unpacked[host][0] != (shared, ids):
+            packed = {"environments": shared, "device_ids": {host: ids}, "nodes": [{"host": host, "environment": 0}]}
+            self._unpacked[host] = (shared, ids), unpack_nodes(packed)["nodes"][0]["environment"]
+        return self._unpacked[host][1]
+
+    def _figures(self, document: _Document, parts: Parts, nodes: dict[int, Node]) -> dict[Quantity, Readings]:
+        """Returns the most telling size of each metric: the largest of a rate, and the smallest of a time."""
+        found: dict[tuple[Any, ...], Readings] = defaultdict(lambda: Readings([], [], {}))
         known: dict[str, dict[str, Place]] = {}
 
         def place_of(rank: int, device: str) -> Place:
@@ -205,28 +234,43 @@ class Digester:
             software = {nic.device for nic in listed if not nic.bdf or nic.provider == "tcp"}
             for nic, rate in sweep.bandwidth[host].items():
                 stand_in = "a software NIC" if nic.partition(":")[0] in software else ""
-                quantity = _quantity(HOST_MEMORY_CHECK, SWEEP_BANDWIDTH, None, "GB/s", stand_in)
-                yield quantity, place_of(ranks[host], nic), rate
+                readings = found[HOST_MEMORY_CHECK, SWEEP_BANDWIDTH, None, "GB/s", stand_in]
+                readings.places.append(place_of(ranks[host], nic))
+                readings.values.append(rate)
         for row in document.tests:
             # A pair's own figure may be its partner's fault. The sweep's is not.
             if len(row.perf) <= len(b"null") or row.status != "pass" or (sweep.bandwidth and row.id in PAIR_CHECKS):
                 continue
-            own = [result for result in _MEASURED.decode(row.results) if result.metrics]
-            for result in own or _from_flat_keys(row, nodes):
-                for metric in _telling(result.metrics) if result.rank in nodes else ():
-                    receipt, name = metric.receipt or _Receipt(), metric.name
-                    if receipt.span == "cluster":
-                        place: Place = (Part("fabric", device=receipt.device),)
-                    elif receipt.span:
-                        place, name = place_of(result.rank, ""), f"{name} of {receipt.device}"
-                    else:
-                        place = place_of(result.rank, receipt.device or result.device)
-                    stand_in = receipt.stand_in or ("the simulator" if document.simulated and not own else "")
-                    method = "flat" if not own else "one CPU" if receipt.one_cpu else ""
-                    yield _quantity(row.id, name, metric.size, metric.unit, stand_in, method), place, metric.median or 0
+            for result, metric, flat in _metrics_in(row, nodes):
+                receipt, name = metric.receipt or _Receipt(), metric.name
+                if receipt.span == "cluster":
+                    place: Place = (Part("fabric", device=receipt.device),)
+                elif receipt.span:
+                    place, name = place_of(result.rank, ""), f"{name} of {receipt.device}"
+                else:
+                    place = place_of(result.rank, receipt.device or result.device)
+                stand_in = receipt.stand_in or ("the simulator" if document.simulated and result.flat else "")
+                method = "flat" if result.flat else "one CPU" if receipt.one_cpu else ""
+                readings = found[row.id, name, metric.size, metric.unit, stand_in, method]
+                if flat != metric.median:
+                    readings.restated[len(readings.values)] = flat or 0
+                readings.places.append(place)
+                readings.values.append(metric.median or 0)
+        return {Quantity(*key): readings for key, readings in found.items()}
 
 
-_quantity = lru_cache(maxsize=4096)(Quantity)
+def _metrics_in(row: _Row, nodes: dict[int, Node]) -> Iterator[tuple[_Measured, _Metric, float | None]]:
+    """Yields the telling metrics of a check, each with its result and with its median as the flat keys have it."""
+    results, perf = _MEASURED.decode(row.results), _RAW_PERF.decode(row.perf)
+    lowest, has_keys = min((result.rank for result in results if result.metrics), default=0), False
+    prefixes = perf_keys.prefixes(((result.rank, result.device) for result in results), lowest)
+    for result, prefix in zip(results, prefixes, strict=True):
+        for metric in _telling(result.metrics) if result.rank in nodes else ():
+            if flat := perf.get(perf_keys.median_key(prefix + metric.name, metric.size)):
+                has_keys = True
+            yield result, metric, _NUMBER.decode(flat) if flat else metric.median
+    for result in () if has_keys else _from_flat_keys(row, results, nodes):
+        yield from ((result, metric, metric.median) for metric in _telling(result.metrics))
 
 
 def _telling(metrics: tuple[_Metric, ...]) -> list[_Metric]:
@@ -238,50 +282,49 @@ def _telling(metrics: tuple[_Metric, ...]) -> list[_Metric]:
     return [metric for metric in chosen.values() if metric.unit in RATES or metric.unit in TIMES]
 
 
-def _nodes_of(document: _Document) -> dict[int, Node]:
-    """Returns the nodes by rank. A host's ranks all get the environment of its first."""
-    first = {node.host: node.environment for node in reversed(document.nodes)}
-    packed = [{"host": host, "environment": each} for host, each in first.items() if isinstance(each, int)]
-    # The inventory has the ids too, and putting them back is most of the work.
-    ids = {host: each for host, each in document.device_ids.items() if host not in document.inventory}
-    whole = {host: each for host, each in first.items() if isinstance(each, Environment)}
-    if packed:
-        unpacked = unpack_nodes({"environments": document.environments, "device_ids": ids, "nodes": packed})
-        whole |= {node["host"]: node["environment"] for node in unpacked["nodes"]}
-    return {node.rank: Node(node.host, node.rank, whole[node.host], node.topology) for node in document.nodes}
-
-
 def _entry(row: _Row, nodes: dict[int, Node]) -> Entry:
     """Returns a failed check, without the results that the harness made up because none arrived."""
-    results = _RESULTS.decode(row.results)
-    if not results and row.synth != "missing":
-        results = tuple(
-            Result("fail", row.reason or "", rank, _device_of(nodes[rank], row)) for rank in _ranks(row, nodes, "fail")
-        )
-    entry = Entry(id=row.id, category=row.category, check_class=row.check_class, topology=row.topology, status="fail")
-    arrived = tuple(result for result in results if result.synth != "missing")
-    return replace(entry, note=row.note, gate_fail=row.gate_fail, waived=row.waived, results=arrived)
+    entry = Entry(
+        id=row.id,
+        category=row.category,
+        check_class=row.check_class,
+        topology=row.topology,
+        status="fail",
+        reduced_from=_BY_RANK.decode(row.reduced_from),
+        synth="missing" if row.synth == "missing" else "",
+        note=row.note,
+        gate_fail=row.gate_fail,
+        waived=row.waived,
+        results=_RESULTS.decode(row.results),
+    )
+    results = entry.results
+    if not results_tell_all(entry) and not entry.synth:
+        used = _devices_used(row, results, nodes)
+        results = tuple(Result("fail", row.reason or "", rank, used[rank]) for rank in failed_ranks(entry, nodes))
+    return replace(entry, reduced_from={}, results=tuple(each for each in results if each.synth != "missing"))
 
 
-def _from_flat_keys(row: _Row, nodes: dict[int, Node]) -> list[_Measured]:
+def _from_flat_keys(row: _Row, results: Sequence[_Measured], nodes: dict[int, Node]) -> list[_Measured]:
     """Reads the figures of ROCm's suite. Those without a rank's prefix are of the lowest rank that passed."""
-    lowest, by_rank = min(_ranks(row, nodes, "pass"), default=0), dict[int, list[_Metric]]()
+    said, by_rank = _BY_RANK.decode(row.reduced_from), dict[int, list[_Metric]]()
+    lowest = min((rank for rank in nodes if not said or said.get(str(rank)) == "pass"), default=0)
     for metric in perf_keys.parse(_PERF.decode(row.perf)):
         prefix = re.match(rf"rank({RANK.pattern})\.", metric.name)
         rank, name = (int(prefix[1]), metric.name[prefix.end() :]) if prefix else (lowest, metric.name)
         by_rank.setdefault(rank, []).append(_Metric(name, metric.unit, metric.median, metric.size))
-    return [_Measured(rank, _device_of(nodes[rank], row), tuple(by_rank[rank])) for rank in by_rank if rank in nodes]
+    used = _devices_used(row, results, nodes)
+    return [_Measured(rank, used[rank], tuple(by_rank[rank]), flat=True) for rank in by_rank if rank in nodes]
 
 
-def _ranks(row: _Row, nodes: dict[int, Node], outcome: str) -> list[int]:
-    said = _BY_RANK.decode(row.reduced_from)
-    return [rank for rank in nodes if not said or said.get(str(rank)) == outcome]
+def _devices_used(row: _Row, results: Sequence[Result | _Measured], nodes: dict[int, Node]) -> dict[int, str]:
+    """Returns each rank's device: that of its first result, or else the one that the check's category tells."""
+    named = {result.rank: result.device for result in reversed(results)}
+    return {rank: named.get(rank) or _by_category(row.category, node) for rank, node in nodes.items()}
 
 
-def _device_of(node: Node, row: _Row) -> str:
-    """Returns the devices that a check of ROCm's suite used on a rank. Its report has only the check's category."""
-    family, gpu, nic = row.category.partition("/")[0], f"GPU {node.topology.gpu}", node.topology.hca or ""
+def _by_category(category: str, node: Node) -> str:
     listed = any(each.hip_ordinal == node.topology.gpu for each in node.environment.gpu_devices)
-    by_family = {"hip": [gpu * listed], "verbs": [nic]}
-    used = [gpu * listed, nic] if row.category == "verbs/hip_mixed" else by_family.get(family, [])
+    gpu, nic = f"GPU {node.topology.gpu}" * listed, node.topology.hca or ""
+    by_family = {"hip": [gpu], "cuda": [gpu], "gpu": [gpu], "verbs": [nic], "ofi": [nic]}
+    used = [gpu, nic] if category == "verbs/hip_mixed" else by_family.get(category.partition("/")[0], [])
     return " + ".join(used) if all(used) else ""

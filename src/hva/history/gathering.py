@@ -43,7 +43,8 @@ def gathering_parts(ledger: Ledger, timeline: Timeline) -> list[Gathering]:
 
 
 def _rows(column: Column, timeline: Timeline) -> Iterator[tuple[int, int, int]]:
-    return zip(map(timeline.positions.__getitem__, column.runs), column.places, map(int, column.values), strict=True)
+    runs = map(timeline.positions.__getitem__, column.runs.tolist())
+    return zip(runs, column.places, map(int, column.values), strict=True)
 
 
 def _judged(timeline: Timeline, track: Track, counter: str, by_run: dict[int, int]) -> list[Gathering]:

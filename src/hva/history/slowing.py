@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from hva.history import trends
 from hva.history.digest import RATES, Quantity
@@ -55,7 +56,14 @@ class Drift:
         self._of_parts: list[_Found] = []
         self._of_fleets: list[_Found] = []
         for quantity, column in ledger.figures.items():
-            self._judge(quantity, *self._points(quantity, column))
+            values = np.array(column.values, dtype=float)
+            long = self._judge(quantity, *self._points(quantity, column, values))
+            self.series += int(long.sum())
+            self.short_series += int((~long).sum())
+            # Nothing tells which of two copies was edited, so a loss in either counts.
+            if column.restated:
+                values[list(column.restated)] = list(column.restated.values())
+                self._judge(quantity, *self._points(quantity, column, values))
 
     def slowing_parts(self) -> list[Slowing]:
         """Returns a line for each part or fleet, with the figure that shows its loss best."""
@@ -87,11 +95,10 @@ class Drift:
         group = tuple(self._timeline.track_at(part, run) for part in self._places[place])
         return self._groups.setdefault(group, len(self._groups))
 
-    def _points(self, quantity: Quantity, column: Column) -> tuple[Numbers, Numbers, Floats]:
+    def _points(self, quantity: Quantity, column: Column, values: Floats) -> tuple[Numbers, Numbers, Floats]:
         """Returns groups, runs and logarithms, in that order. Of a card's ports or partitions, the slowest counts."""
-        values = np.array(column.values)
         valid = (values > 1e-30) & (values < 1e30)
-        runs, places = self._positions[np.array(column.runs)[valid]], np.array(column.places)[valid]
+        runs, places = self._positions[column.runs[valid]], np.array(column.places)[valid]
         logs = np.log(values[valid]) * (1 if quantity.unit in RATES else -1)
         groups = self._settled[places]
         for index in np.flatnonzero(groups < 0):
@@ -100,13 +107,12 @@ class Drift:
         order = order[(np.diff(groups[order], prepend=-1) != 0) | (np.diff(runs[order], prepend=-1) != 0)]
         return groups[order], runs[order], logs[order]
 
-    def _judge(self, quantity: Quantity, groups: Numbers, runs: Numbers, values: Floats) -> None:
+    def _judge(self, quantity: Quantity, groups: Numbers, runs: Numbers, values: Floats) -> NDArray[np.bool_]:
+        """Keeps the falls of a quantity. Returns which of its series were long enough."""
         numbers, starts, series, counts = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
         long = counts >= trends.FEWEST_POINTS
-        self.series += int(long.sum())
-        self.short_series += int((~long).sum())
         if not long.any():
-            return
+            return long
         owners = list(self._groups)
         periods = self._periods(series, runs)
         course, crowded = trends.common_course(series, periods, values)
@@ -128,7 +134,7 @@ class Drift:
                     self._of_parts.append(_Found(quantity, owner, fall, runs[points], values[points], peers))
         shown = np.flatnonzero(crowded)[-_MOST_POINTS:]
         if len(shown) < trends.FEWEST_POINTS:
-            return
+            return long
         row = course[None, shown]
         for fall in trends.falls(row, self._quantities, trends.noise_of(row)[0], len(shown)):
             last_runs = np.zeros(len(course), dtype=np.int64)
@@ -136,6 +142,7 @@ class Drift:
             fallen = np.unique(groups[periods >= shown[fall.onset]])
             fleet = tuple(dict.fromkeys(track for number in fallen for track in owners[number]))
             self._of_fleets.append(_Found(quantity, fleet, fall, last_runs[shown], course[shown] + np.median(own)))
+        return long
 
     def _periods(self, series: Numbers, runs: Numbers) -> Numbers:
         """Numbers the points that are compared with each other: those of a day, and of its first, second, ... run.
@@ -150,10 +157,10 @@ class Drift:
     def _line(self, scope: Scope, owner: Group, found: _Found) -> Slowing:
         quantity, _, fall, runs, values, course = found
         timeline, sign = self._timeline, 1 if quantity.unit in RATES else -1
-        before = float(np.median(fall.levels(values)[0]))
-        now = before - fall.depth(values)
+        before, now = fall.ends(values)
         # What its peers have lost too has a line of its own.
         own = values if course is None else min(values, values - course, key=fall.depth)
+        own_before, own_now = fall.ends(own)
         weekly_loss = None
         if fall.gradual:
             weeks = self._seconds[runs[fall.onset - 1 :]] / (7 * _DAY_S)
@@ -179,7 +186,7 @@ class Drift:
             shape="gradual" if fall.gradual else "step",
             before=_plain(sign * before),
             now=_plain(sign * now),
-            loss=round(-math.expm1(-fall.depth(own)), 4),
+            loss=round(-math.expm1(own_now - own_before), 4),
             weekly_loss=weekly_loss,
             points=points(values),
             expected=() if course is None else points(course + np.median((values - course)[: fall.onset])),

@@ -160,7 +160,8 @@ class Timeline:
         """Finds the ids and serials that several parts have, as in cloned VMs and on the simulator.
 
         Such a name is in two places in one run, or turns up elsewhere while its host goes on reporting it. A move from
-        a host that never reports again can't be verified: one is believed, unless it is the simulator's.
+        a host that never reports again can't be verified: one is believed. The simulator gives all hosts the same ids,
+        so there the host must have reported more than once.
         """
         shared, unverified = set(), Counter[_Name]()
         latest: dict[_Name, tuple[int, Part]] = {}
@@ -178,7 +179,8 @@ class Timeline:
                 left[name, there] = then
                 unverified[name] += self.last_runs[there.host] == then
                 never_left = runs_of[place.host][-2:-1] == [left.get((name, place))]
-                if then == number or never_left or unverified[name] > (0 if self.runs[number].simulated else 1):
+                believed = 0 if self.runs[number].simulated and not runs_of[there.host][1:] else 1
+                if then == number or never_left or unverified[name] > believed:
                     shared.add(name)
         return shared
 

@@ -17,7 +17,7 @@ Numbers = NDArray[np.int64]
 
 # So many points make a level: one or two bad runs are no trend.
 LEVEL = 3
-FEWEST_POINTS = 2 * LEVEL
+FEWEST_POINTS = LEVEL + 1
 LEAST_LOSS = 0.05
 # The chance that noise names any series at all, were it normal.
 _FALSE_ALARMS = 0.01
@@ -37,11 +37,25 @@ class Fall(NamedTuple):
 
     def levels(self, values: Floats) -> tuple[Floats, Floats]:
         """Returns the points before the fall, and those that show where it has led."""
-        return values[: max(self.onset, LEVEL)], values[-LEVEL if self.gradual else self.onset :]
+        level = _level(values)
+        return values[: max(self.onset, level)], values[-level if self.gradual else self.onset :]
 
     def depth(self, values: Floats) -> float:
         before, after = self.levels(values)
-        return float(np.median(before) - max(np.median(after), np.median(values[-LEVEL:])))
+        return float(np.median(before) - max(np.median(after), np.median(values[-_level(values) :])))
+
+    def ends(self, values: Floats) -> tuple[float, float]:
+        """Returns the figure before the fall, and now. A decline's levels would understate it."""
+        before = float(np.median(self.levels(values)[0]))
+        now = before - self.depth(values)
+        if not self.gradual:
+            return before, now
+        smooth = _running_median(values[None])[0]
+        return max(before, float(np.median(smooth[: self.onset]))), min(now, float(smooth[-1]))
+
+
+def _level(values: Floats) -> int:
+    return min(LEVEL, len(values) // 2)
 
 
 def is_large(depth: float) -> bool:
@@ -71,7 +85,8 @@ def falls(rows: Floats, among: int, usual_noise: float, noise_points: int) -> It
         values, best = rows[row], fits[row].argmin()
         fall, fit = Fall(int(row), int(onsets[best]), bool(gradual[best])), fits[row, best]
         depth = fall.depth(values)
-        stays_down = values[-LEVEL:].max() < np.median(fall.levels(values)[0]) - depth / 2
+        halfway = np.median(fall.levels(values)[0]) - depth / 2
+        stays_down = length - fall.onset >= LEVEL and values[-_level(values) :].max() < halfway
         # A series' own scatter is too uncertain to go by alone.
         noise = math.hypot(usual_noise, max(usual_noise, _scatter(values - fit * shapes[best]))) / math.sqrt(2)
         if is_large(depth) and stays_down and -max(fit, values @ shapes[best]) > quantile * noise:
@@ -94,7 +109,7 @@ def _running_median(rows: Floats) -> Floats:
 
 def _shapes(length: int) -> tuple[Floats, Numbers, NDArray[np.bool_]]:
     """Returns each step and each bend as a row of mean 0 and norm 1, where it begins, and whether it is a bend."""
-    steps, bends = np.arange(LEVEL - 1, length - 1), np.arange(1, length - LEVEL)
+    steps, bends = np.arange(LEVEL - 1, length - 1), np.arange(1, max(length - LEVEL, 2))
     points = np.arange(length)
     shapes = np.vstack([points >= steps[:, None], np.maximum(points - bends[:, None] + 1, 0)]).astype(float)
     shapes -= shapes.mean(axis=1, keepdims=True)

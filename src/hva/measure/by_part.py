@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from hva.measure import perf_keys
-from hva.model.environment import Environment
+from hva.model.environment import Environment, GpuDevice, RdmaDevice
 from hva.model.fleet import HOST_MEMORY_CHECK, OFI_CHECKS
 from hva.model.hosts import fold_hosts
 from hva.model.inventory import Card, HostInventory, Inventory, card_id
@@ -41,10 +41,9 @@ class Parts:
         environments: dict[str, Environment] = {}
         for node in report.nodes:
             environments.setdefault(node.host, node.environment)
-        # Older reports, and those of ROCm's suite, have only the environments.
-        self.hosts: Inventory = {
-            host: _from_environment(each) for host, each in environments.items() if host not in report.inventory
-        } | report.inventory
+        self.hosts: Inventory = report.inventory | {
+            host: _described(each, report.inventory.get(host)) for host, each in environments.items()
+        }
         self._addresses = {
             (host, str(gpu.hip_ordinal)): gpu.bdf
             for host, each in environments.items()
@@ -137,7 +136,11 @@ def whole_card(part: Part) -> Part:
     return Part(part.kind, part.host, part.device.partition("." if part.kind == "gpu" else ":")[0])
 
 
-def _from_environment(seen: Environment) -> HostInventory:
+def _described(seen: Environment, inventory: HostInventory | None) -> HostInventory:
+    """Returns a host as its environment has it, with what only the inventory knows.
+
+    Older reports, and those of ROCm's suite, have only the environment. So that is what other tools write and edit.
+    """
     versions = {
         "kernel": seen.kernel,
         "os": seen.os,
@@ -147,17 +150,41 @@ def _from_environment(seen: Environment) -> HostInventory:
         "nccl": seen.nccl_version,
         "libfabric": seen.libfabric_version,
     }
-    gpus = {
+    known = {name: version for name, version in versions.items() if version}
+    cards = _cards_among(seen.gpu_devices, seen.rdma_devices, seen.gpu_model)
+    if inventory is None:
+        return HostInventory(versions=known, cards=cards)
+    return replace(inventory, versions=inventory.versions | known, cards=tuple(_merged(cards, inventory.cards)))
+
+
+def _merged(seen: tuple[Card, ...], listed: tuple[Card, ...]) -> Iterator[Card]:
+    left, kinds = {card.device.partition(".")[0]: card for card in seen}, {card.kind for card in seen}
+    for card in listed:
+        own = left.pop(card.device.partition(".")[0], None)
+        if own and (own.id not in ("", card.id) or own.firmware not in ("", card.firmware)):
+            serial = "" if own.id and card.id not in ("", own.id) else card.serial
+            yield replace(card, id=own.id or card.id, serial=serial, firmware=own.firmware or card.firmware)
+        # Only the inventory has a NIC without an RDMA device, and so without a GUID.
+        elif own or not card.id or card.kind not in kinds:
+            yield card
+    # Only the environment has a software NIC.
+    yield from (card for card in left.values() if card.bdf and card.id)
+
+
+@lru_cache(maxsize=1024)
+def _cards_among(gpus: tuple[GpuDevice, ...], nics: tuple[RdmaDevice, ...], gpu_model: str | None) -> tuple[Card, ...]:
+    whole_gpus = {
         whole_card(Part("gpu", device=gpu.bdf or str(gpu.ordinal))): Card(
             kind="gpu",
             device=gpu.bdf or str(gpu.ordinal),
             bdf=gpu.bdf or "",
-            model=seen.gpu_model or gpu.arch or "",
-            id=card_id(gpu.uuid),
+            model=gpu_model or gpu.arch or "",
+            id="" if (gpu.uuid or "").startswith("MIG-") else card_id(gpu.uuid),
         )
-        for gpu in reversed(seen.gpu_devices)
+        for gpu in reversed(gpus)
     }
-    nics = (
+    # A NIC is listed once for each of its ports.
+    whole_nics = dict.fromkeys(
         Card(
             kind="nic",
             device=nic.device,
@@ -166,9 +193,6 @@ def _from_environment(seen: Environment) -> HostInventory:
             id=card_id(nic.node_guid),
             firmware=nic.fw_ver or "",
         )
-        for nic in sorted(seen.rdma_devices, key=lambda nic: nic.device)
+        for nic in sorted(nics, key=lambda nic: nic.device)
     )
-    known = {name: version for name, version in versions.items() if version}
-    # A NIC is listed once for each of its ports.
-    cards = (*sorted(gpus.values(), key=lambda gpu: gpu.device), *dict.fromkeys(nics))
-    return HostInventory(versions=known, cards=cards)
+    return (*sorted(whole_gpus.values(), key=lambda gpu: gpu.device), *whole_nics)

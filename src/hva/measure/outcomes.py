@@ -38,7 +38,7 @@ def outcomes_of(parts: Parts, entry: Entry) -> CheckOutcomes:
     """Returns how a check of the report in `parts` ended. A part on which it did not run is not listed."""
     listed: dict[Part, PartOutcome] = {}
     allowed = entry.status == "fail" and entry.check_class == "known_failure" and not (entry.gate_fail or entry.waived)
-    for part, outcome in _of_results(parts, entry) if entry.results else _of_ranks(parts, entry):
+    for part, outcome in _of_results(parts, entry) if results_tell_all(entry) else _of_ranks(parts, entry):
         if part not in listed or outcome.badness > listed[part].badness:
             listed[part] = outcome
     if allowed or is_known_failure(entry):
@@ -50,11 +50,30 @@ def outcomes_of(parts: Parts, entry: Entry) -> CheckOutcomes:
     return CheckOutcomes(listed, PartOutcome("blocked" if doubtful else "pass"))
 
 
+def results_tell_all(entry: Entry) -> bool:
+    """Tells whether a check has results, and those have each failure that its `status` and `reduced_from` have."""
+    if entry.status != "fail" or entry.synth == "missing":
+        return bool(entry.results)
+    failed = {str(result.rank) for result in entry.results if result.outcome == "fail"}
+    return bool(failed) and all(rank in failed for rank, said in entry.reduced_from.items() if said == "fail")
+
+
+def failed_ranks(entry: Entry, ranks: Iterable[int]) -> list[int]:
+    """Goes by `reduced_from`. If that blames none for a failure, all that ran are suspects."""
+    said = {rank: entry.reduced_from.get(str(rank)) for rank in ranks}
+    if entry.status != "fail":
+        return []
+    if entry.synth == "missing" or not {None, "pass", "none", "skip", "na"}.issuperset(said.values()):
+        return [rank for rank in said if said[rank] == "fail"]
+    return [rank for rank in said if said[rank] == "pass"] or list(said)
+
+
 def _of_ranks(parts: Parts, entry: Entry) -> Iterator[tuple[Part, PartOutcome]]:
     """Reads a report of ROCm's suite, which has a word for each rank."""
     by_rank = {int(rank): said for rank, said in entry.reduced_from.items() if RANK.fullmatch(rank)}
     if entry.status in ("pass", "fail") and not {"pass", "fail", "skip"} & set(by_rank.values()):
         by_rank = {node.rank: entry.status for node in parts.report.nodes}
+    by_rank |= dict.fromkeys(failed_ranks(entry, by_rank), "fail")
     for rank, said in by_rank.items():
         for state in get_args(State):
             if state == said:

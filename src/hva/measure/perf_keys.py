@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,12 +10,13 @@ from msgspec.structs import replace
 from hva.model.metric import Metric, is_measurement
 from hva.model.report import Entry, PerfValue
 from hva.model.result import Result
-from hva.model.units import parse_size
+from hva.model.units import format_size, parse_size
 
 _STATS = ("median", "min", "max", "avg", "iters", "unit")
 _SIZE = r"(?:\.(?P<size>[0-9]{1,18}(?:B|KiB|MiB|GiB)))?"
 _STAT_KEY = re.compile(rf"(?P<name>.+)\.(?P<stat>{'|'.join(_STATS)}){_SIZE}", re.DOTALL)
 _SAMPLES_KEY = re.compile(rf"(?P<name>.+)\.(?P<stat>samples){_SIZE}\.(?P<unit>[^.]+)", re.DOTALL)
+_size_label = lru_cache(maxsize=256)(format_size)
 
 
 def with_perf(entry: Entry) -> Entry:
@@ -32,13 +34,27 @@ def named_metrics(results: Sequence[Result]) -> Iterator[Metric]:
     The lowest rank with data keeps its names and the others get `rank<N>.`; a rank's further GPUs get `gpu<N>.`.
     """
     lowest = min((result.rank for result in results if result.metrics), default=0)
-    seen = set()
-    for result in results:
-        prefix = "" if result.rank == lowest else f"rank{result.rank}."
-        if result.rank in seen:
-            prefix += re.sub(r"\W", "", result.device.lower()) + "."
-        seen.add(result.rank)
+    for result, prefix in zip(results, prefixes(((each.rank, each.device) for each in results), lowest), strict=True):
         yield from (replace(metric, name=prefix + metric.name) for metric in in_order(result.metrics))
+
+
+def prefixes(slots: Iterable[tuple[int, str]], lowest: int) -> Iterator[str]:
+    """Yields the prefix of each rank and device."""
+    seen = set()
+    for rank, device in slots:
+        prefix = "" if rank == lowest else f"rank{rank}."
+        yield prefix + re.sub(r"\W", "", device.lower()) + "." if rank in seen else prefix
+        seen.add(rank)
+
+
+def median_key(name: str, size: int | None) -> str:
+    return f"{name}.median" if size is None else f"{name}.median.{_size_label(size, '')}"
+
+
+def contradict_results(entry: Entry) -> bool:
+    """Tells whether a flat key has another median than its result, as after an edit of one of them."""
+    metrics = named_metrics(entry.results)
+    return any(entry.perf.get(median_key(each.name, each.size), each.median) != each.median for each in metrics)
 
 
 def metrics_of(entry: Entry) -> list[Metric]:

@@ -157,14 +157,16 @@ def _why_unchecked(device: Device) -> str:
 
 
 def _gpu_device(position: int, device: Device) -> GpuDevice:
-    gpu, listed = device.gpu, device.listed
+    gpu, uuid = device.gpu, device.listed.uuid if device.listed else None
+    if uuid and gpu and gpu.mig:  # The runtime gives the instance's own UUID. This is how nvidia-smi spells it.
+        uuid = uuid.replace("GPU-", "MIG-")
     return GpuDevice(
         ordinal=position,
         hip_ordinal=device.ordinal,
         bdf=device.bdf,
         numa_node=gpu.numa_node if gpu else -1,
         arch=arch_of(device),
-        uuid=(listed.uuid if listed else None) or (gpu.uuid if gpu else None),
+        uuid=uuid or (gpu.uuid if gpu else None),
         withheld_by=device.withheld_by,
     )
 

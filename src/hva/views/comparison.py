@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import get_args
 
-from hva.measure import ab, compare
+from hva.measure import ab, compare, perf_keys
 from hva.measure.saved_runs import Key, MetricSummary, anomalies
 from hva.model.hosts import fold_hosts
 from hva.model.report import Report
@@ -147,6 +147,10 @@ def caveats(reports: Iterable[tuple[str, Report]]) -> list[str]:
         lines += [f"warning: {name} is incomplete: {report.stopped}"] if report.stopped else []
         withheld = (why for entry in report.tests for result in entry.results for why in result.withheld)
         lines += [f"warning: {name} withheld figures: {why}" for why in [next(withheld, None)] if why]
+        if checks := [entry.id for entry in report.tests if perf_keys.contradict_results(entry)]:
+            lines += [
+                f"warning: {name} has other figures in `results` than in `perf`, which count: {first_few(checks)}"
+            ]
     return list(dict.fromkeys(lines))
 
 

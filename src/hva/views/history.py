@@ -86,7 +86,7 @@ def notes(history: History) -> Iterator[str]:
     if history.cards_by_place:
         yield f"{history.cards_by_place} card(s) have no unique id or serial, and are followed by their place"
     if not history.series:
-        yield "speed is judged once a part has been measured in 6 runs, with --kind perf"
+        yield "speed is judged once a part has been measured in 4 runs, with --kind perf"
     if not history.cards_with_counters:
         yield "error counters are judged once 3 reports have them"
 

@@ -101,7 +101,7 @@ def test_figures_of_a_stand_in_are_not_compared_with_those_of_hardware():
 
 
 def test_too_few_runs_are_not_called_healthy():
-    assert "speed not judged, counters not judged" in as_text(history(fleet_weeks(lambda host, n: 0.5**n, weeks=5)))
+    assert "speed not judged, counters not judged" in as_text(history(fleet_weeks(lambda host, n: 0.5**n, weeks=3)))
 
 
 def counted(name, counts, boots):
@@ -139,3 +139,22 @@ def test_a_card_has_one_line_for_all_its_counters_and_a_bridge_one_for_all_its_c
     found = history(map(weekly, range(4))).gathering
     assert named(found) == [("part", "a/mlx5_2"), ("together", "a/mlx5_0", "a/mlx5_1")]
     assert (found[0].counter, found[0].others) == ("symbol_error", ("link_error_recovery",))
+
+
+@pytest.mark.parametrize("weeks", [4, 5])
+@pytest.mark.parametrize(
+    ("speed", "lines"),
+    [
+        pytest.param(lambda n: 0.9**n, 1, id="declining"),
+        pytest.param(lambda n: 0.5 if n >= 3 else 1, 0, id="bad runs at the end"),
+        pytest.param(lambda n: 1.5 if n == 0 else 1, 0, id="one lucky run"),
+    ],
+)
+def test_a_few_runs_show_a_clear_decline(weeks, speed, lines):
+    found = history(fleet_weeks(lambda host, n: 1 if host else speed(n), weeks=weeks))
+    assert (len(found.slowing), found.series) == (lines, 12)
+
+
+def test_a_decline_is_counted_from_its_start_to_the_last_run():
+    (found,) = history(fleet_weeks(lambda host, n: 0.98**n, hosts=1, noise=0)).slowing
+    assert (found.before, found.now, found.loss) == pytest.approx((48, 48 * 0.98**9, 1 - 0.98**9), abs=1e-3)

@@ -170,3 +170,8 @@ def test_the_text_and_the_page_are_bounded():
     found = history(weeks)
     assert f"and {len(found.failing) - 50} more; --json lists all" in as_text(found)
     assert as_html(found).count("<article") == 50
+
+
+def test_a_simulated_card_is_followed_out_of_a_host_that_reported_it_for_weeks():
+    weeks = (week(n, {name: host(nic("x"))}, simulated=True) for n, name in enumerate("aabb"))
+    assert [(move.after, move.time) for move in history(weeks).moves] == [("b/mlx5_0", monday(2))]

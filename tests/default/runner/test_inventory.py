@@ -7,8 +7,9 @@ import pytest
 from hva.agent.cards import read_cards, read_nic_labels
 from hva.machine.files import Failure
 from hva.machine.labels import parse_vpd
-from hva.model.facts import GpuRuntime, RuntimeGpu
+from hva.model.facts import GpuRuntime, Placement, RuntimeGpu
 from hva.model.inventory import Card, Label, card_id
+from hva.placement.environment import environment_of
 from hva.placement.inventory import inventory_of
 from support.host import healthy, nvml_says
 from support.sysfs import Tree, node, nvidia_uuid, vpd
@@ -62,7 +63,10 @@ def test_a_gpu_in_mig_mode_keeps_its_own_uuid():
     tree = Tree()
     gpu = tree.nvidia_gpu(mig=2)
     instance = RuntimeGpu(name="NVIDIA H100 80GB HBM3 MIG 1g.10gb", bdf=gpu.bdf, uuid=nvidia_uuid(77))
-    assert cards_of(tree, GpuRuntime(backend="cuda", devices=(instance,)))[gpu.bdf].id == nvidia_uuid(0)
+    runtime = GpuRuntime(backend="cuda", devices=(instance,))
+    assert cards_of(tree, runtime)[gpu.bdf].id == nvidia_uuid(0)
+    seen = environment_of(tree.facts(runtime), Placement())
+    assert seen.gpu_devices[0].uuid == nvidia_uuid(77).replace("GPU-", "MIG-")
 
 
 def test_a_vbios_that_the_driver_learns_during_the_run_is_listed():
