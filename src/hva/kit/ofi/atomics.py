@@ -54,13 +54,15 @@ class Atomic:
 
         NVSHMEM adds FI_INJECT. With that, ofi_rxm gives no completion to compare.
         """
+        # They must outlive the call: efa before 2026 reads the comparand's descriptor only after its handshake.
+        comparand = _word(compared) if compared else ()
 
         def arguments(to: int, context: int) -> Sequence[Any]:
             there = pointer(RmaIoc(target.address, 1, target.key))
             message = MsgAtomic(*_word(operand), to, there, 1, _TYPES[self.size], self.op, context)
             if self.call == "atomicmsg":
                 return message, Flag.DELIVERY_COMPLETE
-            return message, *(_word(compared) if compared else ()), *_word(fetched), 0
+            return message, *comparand, *_word(fetched), 0
 
         return Work(self.call, operand, arguments, Flag.ATOMIC)
 
