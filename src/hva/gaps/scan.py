@@ -14,7 +14,7 @@ from hva.files.storage import decode_text, read_input, valid_utf8
 from hva.gaps.libfabric import DELETERS, EFA_TABLES
 from hva.gaps.names import API_NAME, base_name, declared, exercised_as, kind_of
 from hva.gaps.unscanned import libraries_used
-from hva.gaps.wrappers import INNER_NAME, PastingMacro, Wrapped, pasting_macros, unwrap
+from hva.gaps.wrappers import INNER_NAME, PastingMacro, Wrapped, lines_that_build_names, pasting_macros, unwrap
 from hva.model.errors import UsageError
 from hva.model.units import MiB
 
@@ -26,7 +26,7 @@ _STRING = r'"(?:[^"\\\n]|\\.)*"'
 # What the inline functions of verbs call, and some libraries call themselves.
 _VERBS_OPS = ("post_send", "post_recv", "post_srq_recv", "poll_cq", "req_notify_cq")
 _C_TOKENS = re.compile(
-    r"(?=[/\"'#RCHchirmebfo])(?:"  # Lets the search pass quickly over all else.
+    r"(?=[/\"'#RCHIchirmebfo])(?:"  # Lets the search pass quickly over all else.
     rf'{_NAME}|//(?:[^\n\\]|\\.)*|/\*.*?(?:\*/|\Z)|R"(?P<fence>\w*)\(.*?\)(?P=fence)"|{_STRING}'
     r"|'(?:[^'\\\n]|\\[^\n][^'\n]{0,8})'"
     r"|#[ \t]*(?P<directive>if|elif|else|endif)(?=(?P<condition>(?:[^\n\\/]|\\.)*))"
@@ -125,12 +125,15 @@ class _Found:
     defined: set[str] = field(default_factory=set)
     quoted: set[str] = field(default_factory=set)
     macros: dict[PastingMacro, str] = field(default_factory=dict)
+    # The places where a name is put together as the program runs.
+    built: list[str] = field(default_factory=list)
     libraries: set[str] = field(default_factory=set)
     unread: list[str] = field(default_factory=list)
 
 
 def _scan_source(text: str, path: str, found: _Found) -> None:
     found.libraries.update(libraries_used(text, found.libraries))
+    found.built += [f"{path}:{line}" for line in lines_that_build_names(text)]
     if _PASTING.search(text):
         found.macros.update(dict.fromkeys(pasting_macros(text), path))
     if not _ANY_NAME.search(text):
@@ -172,7 +175,8 @@ def _read(token: re.Match[str], text: str, found: _Found, python: bool) -> tuple
         return "definition", identifier, wrapped.call
     if identifier in DELETERS:
         return "call", identifier, wrapped.call
-    if wrapped.call not in found.existing or wrapped.doubtful or _TYPE_BEFORE.search(before):
+    doubtful = wrapped.doubtful and not (before.endswith("(*") and text.startswith(")(", end))
+    if wrapped.call not in found.existing or doubtful or _TYPE_BEFORE.search(before):
         return None
     # Variables are named `fi_domain` and `rdma_listen` too.
     variable = identifier.startswith(("fi_", "rdma_")) and not (
@@ -219,6 +223,8 @@ def scan(path: str, known: Collection[str]) -> Scan:
         notes.append(f"left out, as the source defines them itself: {', '.join(sorted(lost))}")
     if quoted := found.quoted - counted:
         notes.append(f"left out, as only a string names them: {', '.join(sorted(quoted))}")
+    if found.built:
+        notes.append(f"left out any call whose name is put together as the program runs: {', '.join(found.built)}")
     if any(kind_of(site.name) == "ofi" and not site.line for site in sites):
         notes.append("most of libfabric's calls are inline, and don't show in a shared library; scan its source")
     return Scan(sites, notes, sorted(found.libraries, key=str.lower))

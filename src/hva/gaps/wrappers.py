@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from hva.gaps.names import API_NAME, base_name, may_be_call
 
-# `Cu` and `Hip` are how the calls read inside a name in camel case.
-INNER_NAME = rf"(?:{API_NAME}|(?:Cu|Cuda|Hip)[A-Z]\w*)"
+# `Cu`, `Hip` and `Ibv` are how the calls read inside a name in camel case.
+INNER_NAME = rf"(?:{API_NAME}|(?:Cu|Cuda|Hip|[Ii]bv)[A-Z]\w*)"
 _STARTS = re.compile(rf"(?=({INNER_NAME}))", re.ASCII)
 # NCCL keeps a pointer to each verbs function under a name such as `ibv_internal_reg_mr`.
 _INTERNAL = re.compile(r"^(ibv|mlx5dv)_internal_")
 _SUFFIX = re.compile(r"_?(?:[Ff]n|[Ff]unc|[Pp]tr|[Ww]rap|[Ww]rapper|[Ii]mpl|[Rr]eal|[Dd]yn|[Ll]azy|_p|_)$")
+_CAMEL_VERB = re.compile(r"[Ii]bv[A-Z]")
 _LONGEST_NAME = 200
 
 # The head of a call's name that a macro joins to a parameter: `ibv_##name`, or `"ibv_" #name` for dlsym.
@@ -20,6 +21,9 @@ _PASTES = re.compile(
     r'[ \t]*(?:#|"[ \t]*)#[ \t]*(?P<parameter>\w+)',
     re.ASCII,
 )
+# The same head in a string that is completed as the program runs: `"ibv_%s"`, `f"cu{name}"` or `"cu" + name`.
+_COMPLETED = re.compile(r'"(?:cu|cuda|hip|(?:hsa|ibv|rdma|mlx5dv|efadv|fi)_)(?:%s"|\{\w*\}"|"\)?\s*\+)')
+_LOOKS_UP = ("dlsym", "dlvsym", "getattr", "GetProcAddress", "EntryPoint")
 _DEFINE = re.compile(r"#[ \t]*define[ \t]+(\w+)\(([^()#]*)\)((?:[^\n\\]|\\\r?.)*)", re.DOTALL | re.ASCII)
 
 
@@ -38,6 +42,8 @@ def unwrap(identifier: str, existing: Collection[str]) -> Wrapped | None:
     for start in _STARTS.finditer(identifier[:_LONGEST_NAME]):
         prefix, rest = identifier[: start.start()], start[1]
         glued = prefix[-1:].isalnum() or rest[0].isupper()
+        if _CAMEL_VERB.match(rest):
+            rest, glued = re.sub(r"\B(?=[A-Z])", "_", rest).lower(), True
         ordinary_word = rest.startswith(("rdma_", "fi_"))
         if glued and ordinary_word:
             continue
@@ -73,3 +79,9 @@ def pasting_macros(text: str) -> Iterator[PastingMacro]:
         for paste in _PASTES.finditer(define[3]):
             if paste["parameter"] in parameters:
                 yield PastingMacro(define[1], paste["head"], parameters.index(paste["parameter"]))
+
+
+def lines_that_build_names(text: str) -> list[int]:
+    """Returns the lines in which a call's name seems to be put together for a lookup."""
+    heads = _COMPLETED.finditer(text) if any(word in text for word in _LOOKS_UP) else ()
+    return [text.count("\n", 0, head.start()) + 1 for head in heads]
