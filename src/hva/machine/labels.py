@@ -13,7 +13,8 @@ BOOT_ID = "/proc/sys/kernel/random/boot_id"
 # What makers leave in a field that they didn't fill in.
 _PLACEHOLDER = re.compile(
     r"to be filled.*|default string|not (specified|applicable|available|provided|present)|none|unknown|empty|n/?a"
-    r"|o\.?e\.?m\.?|(system|chassis) (serial number|product name|manufacturer)|0?1234567890?|(0x)?[0xf .:?-]*",
+    r"|o\.?e\.?m\.?|(system|chassis) (serial number|product name|manufacturer)"
+    r"|0?123456789[0-9a-f]*|(0x)?[0xf .:?-]*",
     re.IGNORECASE,
 )
 _LONGEST = 100
@@ -34,10 +35,14 @@ def read_chassis(root: Root) -> Chassis:
         return filled_in(root.text(f"{DMI}/{name}"))
 
     vendor, name = field("sys_vendor"), field("product_name")
+    bios = field("bios_version")
+    # HPE's version may be only the ROM's family, which no update changes. Its release notes say `U46 v1.72`.
+    if vendor in ("HP", "HPE") and re.fullmatch(r"[A-Z][0-9]+", bios) and (release := field("bios_release")):
+        bios += f" v{release}"
     return Chassis(
         product=name if name.startswith(vendor) else f"{vendor} {name}".strip(),
         serial=field("chassis_serial") or field("product_serial"),
-        bios=field("bios_version"),
+        bios=bios,
         boot_id=filled_in(root.text(BOOT_ID)),
     )
 

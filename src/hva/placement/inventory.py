@@ -95,7 +95,7 @@ def _nic_cards(topology: Topology) -> Iterator[Card]:
                 card,
                 model=f"{chip} ({nic.board_id})" if chip and nic.board_id else chip or nic.board_id or "",
                 id=card_id(nic.node_guid),
-                firmware=nic.fw_ver or "",
+                firmware=filled_in(nic.fw_ver),
                 driver=_driver(nic.driver, nic.driver_version),
             )
         yield card

@@ -29,7 +29,17 @@ def test_a_host_has_its_product_serial_and_versions():
 
 
 @pytest.mark.parametrize(
-    "serial", ["To be filled by O.E.M.", "Default string", "0123456789", "Not Specified", "000", Failure(errno.EACCES)]
+    "serial",
+    [
+        "To be filled by O.E.M.",
+        "Default string",
+        "0123456789",
+        "Not Specified",
+        "000",
+        Failure(errno.EACCES),
+        "01234567890123456789AB",
+        "123456789012",
+    ],
 )
 def test_a_placeholder_is_no_serial(serial):
     tree = Tree()

@@ -1,7 +1,7 @@
 """Holds a host's versions, and its cards' firmware, against those that --expect gives."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -80,12 +80,20 @@ class Firmware(NamedTuple):
         return any(each.is_met_by(self.version) for each in self.meant(wanted))
 
 
+def board_of(machine: Machine, card: PciGpu | RdmaNic) -> Hashable:
+    """Returns what cards that take the same firmware have in common. Few drivers but NVIDIA's give a NIC a board id."""
+    if isinstance(card, RdmaNic) and card.board_id:
+        return card.vendor_id, card.device_id, card.board_id
+    function = machine.function(card)
+    return function and tuple(map(function.id, ("vendor", "device", "subsystem_vendor", "subsystem_device")))
+
+
 def nic_firmware(devices: Iterable[RdmaNic]) -> list[Firmware]:
     """Lists each card once, by its first RDMA device: its functions have one firmware."""
     cards: dict[object, Firmware] = {}
     for nic in devices:
         if not nic.deviceless:
-            cards.setdefault((card_at(nic), nic.fw_ver), Firmware("fw", nic, nic.fw_ver or ""))
+            cards.setdefault((card_at(nic), nic.fw_ver), Firmware("fw", nic, filled_in(nic.fw_ver)))
     return list(cards.values())
 
 
@@ -128,8 +136,8 @@ def expected_cards(machine: Machine, key: str) -> list[Firmware]:
         return gpu_firmware(machine)
     wanted, fabric = machine.config.expected_versions[key], machine.fabric
     rails = fabric.rails or fabric.ports
-    boards, chips = {(rail.model, rail.nic.board_id) for rail in rails}, {rail.model for rail in rails}
-    cards = nic_firmware(port.nic for port in fabric.ports if (port.model, port.nic.board_id) in boards)
+    boards, chips = {board_of(machine, rail.nic) for rail in rails}, {rail.model for rail in rails}
+    cards = nic_firmware(port.nic for port in fabric.ports if board_of(machine, port.nic) in boards)
     others = nic_firmware(port.nic for port in fabric.ports if port.model not in chips)
     # Among rails of several chips, a version is of the most common chip, and of any that counts in the same way.
     most = Counter(each.card.device_id for each in cards).most_common(1)

@@ -1,28 +1,18 @@
 """Checks that cards of one model have one firmware."""
 
 from collections import Counter
-from collections.abc import Hashable
 
 from hva.checks.host._siblings import sibling_groups
-from hva.checks.host._versions import Firmware, gpu_firmware, nic_firmware, with_other_firmware
+from hva.checks.host._versions import Firmware, board_of, gpu_firmware, nic_firmware, with_other_firmware
 from hva.kit.host import Damage, Machine, causes, host_check
-from hva.model.topology import RdmaNic
 
 
 def _siblings(machine: Machine) -> list[list[Firmware]]:
     """Groups the cards whose firmware is known by their board."""
-
-    def board(each: Firmware) -> Hashable:
-        card = each.card
-        if isinstance(card, RdmaNic):
-            return card.vendor_id, card.device_id, card.board_id
-        function = machine.function(card)
-        return card.vendor, function and (function.id("subsystem_vendor"), function.id("subsystem_device"))
-
     cards = [*nic_firmware(port.nic for port in machine.fabric.ports if port.nic.bdf), *gpu_firmware(machine)]
-    known = (each for each in cards if each.version)
+    groups = sibling_groups((each for each in cards if each.version), lambda each: board_of(machine, each.card))
     ours = [*machine.gpus(), *(port.nic for port in machine.ports())]
-    return [group for group in sibling_groups(known, board) if any(each.card in ours for each in group)]
+    return [group for group in groups if any(each.card in ours for each in group)]
 
 
 @causes("firmware-differs", gates=False)

@@ -6,6 +6,7 @@ from hva.files.config import load_config
 from hva.model.errors import UsageError
 from hva.model.expectations import wanted_in
 from support.host import healthy, judge, nvml_says
+from support.sysfs import Tree
 
 FIRMWARE = "28.43.2566"
 EXPECTED = "host_has_what_is_expected"
@@ -108,6 +109,37 @@ def test_another_board_of_the_same_chip_is_no_sibling():
     tree = healthy(gpus=3)
     tree.firmware("mlx5_1", "28.39.1002", board_id="DEL0000000041")
     assert warned(tree) == set()
+
+
+def test_a_nic_without_a_board_id_is_told_apart_by_its_subsystem():
+    tree = Tree()
+    for number, (subsystem, rate, version) in enumerate([*[("0x9140", 400, "231.2")] * 3, ("0x9120", 200, "229.1")]):
+        name = f"bnxt_re{number}"
+        nic = tree.nic(name, vendor=0x14E4, device=0x1760, driver="bnxt_en", subsystem_device=subsystem)
+        tree.port(name, rate=f"{rate} Gb/sec (4X NDR)")
+        tree.firmware(name, version)
+        tree.remove(f"{nic.folder}/infiniband/{name}/board_id")
+    assert (warned(tree), "unexpected-firmware" in dict(failed(tree, fw="231.2")).values()) == (set(), False)
+    tree.firmware("bnxt_re1", "229.1")
+    assert warned(tree) == {"bnxt_re1"}
+    assert ("bnxt_re1", "unexpected-firmware") in failed(tree, fw="231.2")
+
+
+def test_efas_zeros_are_no_firmware_to_compare():
+    tree = Tree()
+    tree.efa("efa_0"), tree.efa("efa_1")
+    results = judge(tree, expect={"fw": ">=0"}).results
+    assert results["siblings_have_one_firmware"].outcome != "pass"
+    assert {each.cause for each in results[EXPECTED].findings} == {"version-unknown"}
+
+
+def test_hpes_bios_is_its_rom_family_and_its_release():
+    tree = healthy(gpus=1)
+    tree.chassis(bios="U46", sys_vendor="HPE", bios_release="1.72")
+    assert failed(tree, bios="U46") == failed(tree, bios=">=U46 v1.70") == set()
+    assert failed(tree, bios=">=U46 v2.10") == {("", "unexpected-firmware")}
+    tree.chassis(bios="F12", sys_vendor="GIGABYTE", bios_release="5.27")
+    assert tree.topology().chassis.bios == "F12"
 
 
 def test_settings_take_versions(tmp_path):
