@@ -11,6 +11,8 @@ COUNTS: tuple[str, ...] = get_args(Count)
 VERSIONED: tuple[str, ...] = get_args(Versioned)
 # A host may have cards of several models, so these take a version for each, joined by `|`.
 OF_CARDS = ("fw", "vbios")
+# How an AMD VBIOS starts. ROCm's release notes leave that out.
+AMD_VBIOS = "113-"
 
 _MOST = 10**6
 # The fields of 5.14.0-427, after which a distribution adds what it likes.
@@ -33,9 +35,9 @@ class Wanted(NamedTuple):
         order = _order(seen, self.version)
         return order == 0 or (self.or_later and order == 1)
 
-    def is_of_the_line_of(self, seen: str, fields: int) -> bool:
-        """Tells whether the two start with the same fields, which in some firmware name the chip or the board."""
-        return _order(seen, ".".join(_split(self.version)[:fields])) == 0
+    def is_of_the_line_of(self, seen: str) -> bool:
+        """Tells whether the two have the same first field, which in some firmware names the chip or the board."""
+        return _order(seen, "".join(_split(self.version)[:1])) == 0
 
 
 def wanted_in(value: str) -> list[Wanted]:
@@ -67,7 +69,8 @@ def is_nvidia_vbios(version: str) -> bool:
 
 
 def _split(version: str) -> list[str]:
-    return [re.sub(r"^v(?=[0-9])", "", field) for field in re.findall(r"[0-9a-z]+", version.lower())]
+    fields = re.findall(r"[0-9a-z]+", version.lower().removeprefix(AMD_VBIOS))
+    return [re.sub(r"^v(?=[0-9])", "", field) for field in fields]
 
 
 def _fields(version: str, *, hexadecimal: bool) -> list[_Field]:

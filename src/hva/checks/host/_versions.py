@@ -11,7 +11,7 @@ from hva.kit.outcomes import NotCovered
 from hva.machine import cassini, nics, pci
 from hva.machine.gpus import NVIDIA, read_vbios
 from hva.machine.labels import filled_in
-from hva.model.expectations import OF_CARDS, Wanted, is_nvidia_vbios
+from hva.model.expectations import AMD_VBIOS, OF_CARDS, Wanted, is_nvidia_vbios
 from hva.model.topology import PciGpu, RdmaNic
 from hva.placement.inventory import versions_of
 from hva.placement.rails import card_at
@@ -66,15 +66,15 @@ class Firmware(NamedTuple):
     version: str
 
     @property
-    def naming_fields(self) -> int:
-        """Counts the version's first fields that name a chip or a board: 28 is ConnectX-7, and 32 BlueField-3."""
+    def names_its_model(self) -> bool:
+        """Tells whether the version starts with a chip or a board: 28 is ConnectX-7, and 32 BlueField-3."""
         if isinstance(self.card, RdmaNic):
-            return int(self.card.vendor_id == _MELLANOX)
-        return 2 if self.version.startswith("113-") else int(is_nvidia_vbios(self.version))
+            return self.card.vendor_id == _MELLANOX
+        return self.version.startswith(AMD_VBIOS) or is_nvidia_vbios(self.version)
 
     def meant(self, wanted: Sequence[Wanted]) -> list[Wanted]:
         """Selects the versions that this card could have."""
-        return [each for each in wanted if each.is_of_the_line_of(self.version, self.naming_fields)]
+        return [each for each in wanted if not self.names_its_model or each.is_of_the_line_of(self.version)]
 
     def meets(self, wanted: Sequence[Wanted]) -> bool:
         return any(each.is_met_by(self.version) for each in self.meant(wanted))
@@ -141,10 +141,10 @@ def expected_cards(machine: Machine, key: str) -> list[Firmware]:
     others = nic_firmware(port.nic for port in fabric.ports if port.model not in chips)
     # Among rails of several chips, a version is of the most common chip, and of any that counts in the same way.
     most = Counter(each.card.device_id for each in cards).most_common(1)
-    alike = (each for each in cards if any(one.is_of_the_line_of(each.version, 1) for one in wanted))
+    alike = (each for each in cards if any(one.is_of_the_line_of(each.version) for one in wanted))
     named = {*dict(most), *(each.card.device_id for each in alike)}
     cards = [each for each in cards if each.card.device_id in named]
-    return cards + [each for each in others if each.naming_fields and each.meant(wanted)]
+    return cards + [each for each in others if each.names_its_model and each.meant(wanted)]
 
 
 class _Miss(NamedTuple):

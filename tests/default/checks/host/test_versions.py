@@ -72,6 +72,14 @@ def test_a_vbios_comes_from_the_file_or_else_from_nvml():
     assert failed(tree, vbios=">=96.00.74.00.0A") == {(behind, "unexpected-firmware"), (unknown, "version-unknown")}
 
 
+def test_an_amd_vbios_may_be_spelt_as_in_rocms_release_notes():
+    tree = healthy(gpus=1)
+    tree.vbios(gpu := tree.gpus[0], "113-D3430401-037")
+    assert failed(tree, vbios="D3430401-037") == failed(tree, vbios=">=113-D3430401-036") == set()
+    for other in (">=D3430401-038", ">=D3430400-001", ">=113-D3430400-001"):
+        assert failed(tree, vbios=other) == {(f"GPU {gpu.bdf}", "unexpected-firmware")}
+
+
 def test_each_wrong_version_of_the_host_is_told():
     tree = healthy("nvidia", 1)
     tree.chassis(bios="1.9.0")
