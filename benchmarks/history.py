@@ -18,7 +18,6 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from benchmarks.ranks import MEASURED
 from benchmarks.timing import HVA, figure
 from hva.files.saved import read_report
 from hva.fleet.report import shortened
@@ -43,6 +42,18 @@ A_TIME, A_FIGURE = "the time", 48.484848
 ALL_METRICS = 80
 # Noise: a part's deviation lies within a factor of two of the usual one, and one run in so many is up to 30% slow.
 SERIES_A_CARD, ONE_BAD_RUN_IN, TRIALS, DECLINES = 4, 200, 10, 20
+
+# Writes the CPU time and the peak memory of hva and its readers. Each reader counts as the largest, with shared pages.
+MEASURED = """
+import os, resource, sys
+from hva.cli import main
+log, readers = sys.argv.pop(1), []
+os.register_at_fork(before=lambda: readers.append(1))
+code = main()
+own, others = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+print(sum(own[:2] + others[:2]), own.ru_maxrss + len(readers) * others.ru_maxrss, file=open(log, "w"))
+sys.exit(code)
+"""
 
 
 class Cost(NamedTuple):
@@ -201,7 +212,7 @@ def _trial(noise: float, seed: int) -> tuple[int, int]:
         values[0, ill] *= 0.98**week
         rows = zip(quantities, values.tolist(), strict=True)
         measured = {quantity: Readings(cards, row, {}) for quantity, row in rows}
-        ledger.add("", Digest(monday(week).isoformat(), None, False, hosts, frozenset(), [], measured, ()))
+        ledger.add("", Digest(monday(week).isoformat(), None, False, hosts, frozenset(), [], measured, 0))
     declining = {str(cards[number][0]) for number in ill}
     lines = [str(each.parts[0]).partition(".")[0] in declining for each in history_of(ledger).slowing]
     return lines.count(False), lines.count(True)

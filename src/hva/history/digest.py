@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -68,8 +69,8 @@ class Digest(NamedTuple):
     checks: frozenset[str]
     blame: list[Blame]
     figures: dict[Quantity, Readings]
-    # With the rest, it tells two runs from two copies of one.
-    durations: tuple[object, ...]
+    # A hash. With the rest, it tells two runs from two copies of one.
+    durations: int
 
 
 class _Receipt(Struct, gc=False):
@@ -144,7 +145,9 @@ _RESULTS = msgspec.json.Decoder(tuple[Result, ...])
 _MEASURED = msgspec.json.Decoder(tuple[_Measured, ...])
 _PERF = msgspec.json.Decoder(dict[str, PerfValue])
 _RAW_PERF = msgspec.json.Decoder(dict[str, Raw])
-_NUMBER = msgspec.json.Decoder(float | None)
+_VALUE = msgspec.json.Decoder(PerfValue)
+# Most reports have the same checks.
+_shared = lru_cache(maxsize=16)(frozenset[str])
 _BY_RANK = msgspec.json.Decoder(dict[str, str])
 
 
@@ -191,10 +194,10 @@ class Digester:
             document.stopped,
             document.simulated,
             parts.hosts,
-            frozenset(ran),
+            _shared(tuple(ran)),
             blame_in(parts),
             self._figures(document, parts, nodes),
-            (document.seed, document.duration_s, *(row.duration_ms for row in rows)),
+            hash((document.seed, document.duration_s, *(row.duration_ms for row in rows))),
         )
 
     def _nodes_of(self, document: _Document) -> dict[int, Node]:
@@ -266,9 +269,9 @@ def _metrics_in(row: _Row, nodes: dict[int, Node]) -> Iterator[tuple[_Measured, 
     prefixes = perf_keys.prefixes(((result.rank, result.device) for result in results), lowest)
     for result, prefix in zip(results, prefixes, strict=True):
         for metric in _telling(result.metrics) if result.rank in nodes else ():
-            if flat := perf.get(perf_keys.median_key(prefix + metric.name, metric.size)):
-                has_keys = True
-            yield result, metric, _NUMBER.decode(flat) if flat else metric.median
+            flat = _VALUE.decode(perf.get(perf_keys.median_key(prefix + metric.name, metric.size), b"null"))
+            has_keys = has_keys or flat is not None
+            yield result, metric, flat if isinstance(flat, float | int) else metric.median
     for result in () if has_keys else _from_flat_keys(row, results, nodes):
         yield from ((result, metric, metric.median) for metric in _telling(result.metrics))
 

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from hva.files.storage import valid_utf8
 from hva.history.blame import Blame
 from hva.history.counters import tolerated_between_runs
-from hva.history.digest import Digest, Digester, Place, Quantity
-from hva.history.folders import files_under, read_json_object, time_of
+from hva.history.digest import Digest, Place, Quantity
+from hva.history.folders import files_under, time_of
+from hva.history.readers import digests_of
 from hva.history.trends import Numbers
 from hva.measure.by_part import whole_card
 from hva.model.errors import UsageError
@@ -69,10 +70,12 @@ class Ledger:
         self._card_places: dict[tuple[str, str, str], int] = {}
 
     def read(self, paths: Sequence[str]) -> None:
-        digester = Digester()
-        for path in files_under(paths):
+        files = list(files_under(paths))
+        for path, digest in zip(files, digests_of(files), strict=True):
             try:
-                self.add(path, digester.digest(read_json_object(path), path))
+                if isinstance(digest, UsageError):
+                    raise digest
+                self.add(path, digest)
             except UsageError as error:
                 self.passed_over.append(PassedOver(valid_utf8(path), valid_utf8(str(error))))
 

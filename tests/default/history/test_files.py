@@ -6,12 +6,14 @@ import os
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from hva.cli.history import main
+from hva.history import readers
 from hva.model.errors import OutputError, UsageError
 from hva.model.history import History
 from support import reports as rocm
-from support.histories import bad, fleet_of, monday, named, port, week
+from support.histories import bad, fleet_of, measured, monday, named, port, week
 
 
 @pytest.fixture
@@ -112,4 +114,29 @@ def test_reports_of_rocms_suite_are_dated_by_their_paths_or_else_their_files(tmp
 
 def test_a_report_with_nulls_and_nan_goes_through_the_careful_reader(tmp_path, history):
     rocm.save(tmp_path / "a.json", rocm.entry("x", perf=rocm.perf("bw", [float("nan")]) | rocm.perf("ok", [2.0])))
+    assert history(tmp_path).short_series == 1
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_several_processes_read_what_one_does(folder, history, monkeypatch, killed):
+    for n in range(2, 9):
+        (folder / f"{n}.json").write_bytes(week(n, fleet_of(1), measured([48 * 0.9**n])).to_json())
+    (folder / "5.log").write_text("text")
+    alone, read, here, own = history(folder), readers.read_json_object, [], os.getpid()
+
+    def noting(path):
+        here.append(path)
+        if killed and os.getpid() != own and path.endswith("7.json"):
+            os._exit(1)
+        return read(path)
+
+    for name, value in {"_WORTH_PROCESSES": 0, "_BATCH": 0, "read_json_object": noting}.items():
+        monkeypatch.setattr(readers, name, value)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    assert (history(folder), bool(here), len(alone.slowing)) == (alone, killed, 1)
+
+
+def test_a_flat_key_that_is_no_number_costs_no_report(tmp_path, history):
+    check = replace(measured([48]), perf={"write.median.64KiB": "n/a"})
+    (tmp_path / "a.json").write_bytes(week(0, fleet_of(1), check).to_json())
     assert history(tmp_path).short_series == 1
