@@ -99,9 +99,17 @@ def _serve(request: Request, budget: Budget, descriptors: tuple[int, int]) -> No
         hook.send(message)
         hook.flush()
 
+    fault = ""
+
     def answer(report: Report, state: RunState, session: Session) -> None:
+        nonlocal fault
         facts = next(iter(state.layout.facts.values()), HostFacts(name=""))
-        tell(health_of(report, facts, session.failures, state.spared))
+        tell(health := health_of(report, facts, session.failures, state.spared))
+        fault = health.message if health.state == "faulty" else ""
+
+    def amend(report: Report, state: RunState) -> Report:
+        """Fails the report with the answer. A driver's crash outside the checks may only warn in a plain run."""
+        return replace(report, verdict="FAIL", verdict_reason=fault) if fault and not report.failure else report
 
     def save(report: Report, final: bool) -> None:
         troubles = request.save(report, final)
@@ -115,6 +123,7 @@ def _serve(request: Request, budget: Budget, descriptors: tuple[int, int]) -> No
         required=lambda specs, policy: [spec.id for spec in specs if spec.category.startswith("host/")],
         reserve=partial(_reserve, request, budget),
         deadline=Deadline(budget.work_ends, budget.run_ends, too_short),
+        amend=amend,
         on_verdict=answer,
     )
     try:

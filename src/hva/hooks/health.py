@@ -102,13 +102,13 @@ def health_of(report: Report, facts: HostFacts, failures: Sequence[Failure], spa
         return HealthStatus("faulty", message, failed=(*dict.fromkeys(each.check for each in faults), *at_fault))
 
     passes = [entry.id for entry in report.tests if any(result.outcome == "pass" for result in entry.results)]
-    whole = [entry.id for entry in report.tests if entry.status == "pass" and not entry.not_covered]
+    whole = [entry.id for entry in report.tests if (entry.status == "pass" or entry.waived) and not entry.not_covered]
     shut_out = bool(passes and problems) and all(each.cause in _OUTSIDE_A_STEP for each in problems)
     problems = [] if shut_out else problems
-    doubt = str(problems[0]) if problems else report.stopped or (None if passes else report.failure or "no check ran")
+    idle = None if passes else report.failure
+    doubt = str(problems[0]) if problems else report.stopped or idle
     passed = () if report.stopped else (*whole, *([] if doubt or spared else [WHOLE_RUN]))
-    gpus = tuple(_gpu(facts, ordinal) for ordinal in range(len(facts.runtime.devices)))
-    nics = tuple(_address(nic.bdf) for nic in facts.topology.nics if nic.bdf and any(port.active for port in nic.ports))
+    gpus, nics = _accounted_for(report, facts)
     if doubt:
         return HealthStatus("unknown", doubt, passed=passed, gpus=gpus, nics=nics)
     where = " on simulated GPUs" if report.simulated else " on a CPU" if report.cpu_stand_in else ""
@@ -117,6 +117,18 @@ def health_of(report: Report, facts: HostFacts, failures: Sequence[Failure], spa
     left += "".join(f"; {_named(each)} is {each.waiver}" for each in report.findings if each.waived)
     left += "".join(f"; {line}" for line in unheeded(report))
     return HealthStatus("healthy", f"{len(passes)} check(s) passed{where}{left}", passed=passed, gpus=gpus, nics=nics)
+
+
+def _accounted_for(report: Report, facts: HostFacts) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Returns the GPUs and the NICs that keep no node drained: those at work, and those whose error is waived."""
+    waived = (each for each in report.findings if each.waived and each.waiver and each.waiver.severity == "error")
+    parts = [part for each in waived for part in each.parts]
+    gpus = [_gpu(facts, ordinal) for ordinal in range(len(facts.runtime.devices))]
+    gpus += [_short(part.label) for part in parts if part.kind == "gpu"]
+    names = {part.nic_name for part in parts}
+    nics = [nic.bdf for nic in facts.topology.nics if nic.name in names or any(port.active for port in nic.ports)]
+    nics += [part.device for part in parts if part.kind == "card"]
+    return tuple(dict.fromkeys(gpus)), tuple(_address(bdf) for bdf in nics if bdf)
 
 
 class _Judge:

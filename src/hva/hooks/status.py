@@ -19,11 +19,11 @@ class HealthStatus(Struct, frozen=True):
     message: str
     # The checks that met a fault, and the PCI addresses of the NICs at fault.
     failed: tuple[str, ...] = ()
-    # The checks that passed on every device, none of which was left alone. Empty unless the run was complete.
+    # The checks that passed or were waived on every device, with none left alone. Empty unless the run was complete.
     passed: tuple[str, ...] = ()
-    # The GPUs that the runtime listed, as a message names them.
+    # The GPUs that the runtime listed or that have a waiver, as a message names them.
     gpus: tuple[str, ...] = ()
-    # The PCI addresses of the NICs that have an ACTIVE port.
+    # The PCI addresses of the NICs that have an ACTIVE port or a waiver.
     nics: tuple[str, ...] = ()
     # hva's usual exit code for what kept it from telling.
     error_code: int = 4

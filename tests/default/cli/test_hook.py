@@ -137,3 +137,28 @@ def test_a_worker_that_is_killed_from_outside_is_no_fault_even_inside_a_driver(h
     """
     run = hva("hook", "npd", *UNHURRIED, "--checks", hva.write("site.py", site), "--filter=is_killed")
     assert (run.code, run.stdout) == (4, "not checked: the worker died of SIGKILL in cuInit\n"), run
+
+
+CRASHES_BEFORE_THE_CHECKS = """
+    import os, signal
+    from hva import Gpu, check
+    from hva.agent import worker
+    from hva.drivers.call_hooks import in_flight
+
+    def crash(*arguments):
+        with in_flight("nvmlDeviceGetFieldValues"):
+            os.kill(os.getpid(), signal.SIGSEGV)
+
+    worker.read_counters = crash
+
+    @check(category="site/x", level="quick")
+    def passes(gpu: Gpu):
+        pass
+"""
+
+
+def test_a_hook_that_exits_with_1_saves_a_report_that_fails(hva):
+    flags = ("--checks", hva.write("site.py", CRASHES_BEFORE_THE_CHECKS), "--filter", "passes")
+    run = hva("hook", "nhc", "--backend", "sim-hip", *flags, "--report", "report.json")
+    assert (run.code, run.report["verdict"], run.with_status("fail")) == (1, "FAIL", set()), run
+    assert "SIGSEGV" in run.report["tests"][-1]["reason"]

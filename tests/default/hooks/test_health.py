@@ -1,5 +1,7 @@
 """Which failures are the machine's. The reports are made as a run makes them, from results that are made up."""
 
+from datetime import date
+
 import pytest
 from msgspec.structs import replace
 
@@ -15,7 +17,7 @@ from hva.model.facts import GpuRuntime, HostFacts, RankSlot, RuntimeGpu
 from hva.model.messages import DetectGpus, Job, JudgeNeed, RunCheck
 from hva.model.parts import Part
 from hva.model.result import Result, origin_of
-from hva.model.settings import Config, Settings
+from hva.model.settings import Config, Settings, Waiver
 from hva.model.spec import CheckSpec, Unmet
 from hva.runner.jobs import Runs
 from hva.runner.report import make_report
@@ -40,7 +42,7 @@ def judged(result, hurried=False):
 
 def answer(result=None, *, task=None, hurried=False, row=None, unmet=None, stopped=None, spared=None, **more):
     """With a `task`, the result is that of a step before the checks."""
-    settings = Settings(allow_known_failures=True, config=Config(expect={"gpus": 8}))
+    settings = Settings(allow_known_failures=True, config=Config(expect={"gpus": 8}, waivers=more.get("waivers", ())))
     result = result and (judged(result, hurried) if result.outcome == "fail" else result)
     needs = {("copies", SLOT): unmet} if unmet else {}
     state = planned(Layout(settings, {"node7": FACTS}, [SLOT]), [SPEC], row and Policy([row]), needs)
@@ -172,6 +174,18 @@ def test_a_node_drained_for_a_nic_resumes_only_with_that_nic_active(fate):
     nics = (first, replace(last, name="mlx5_1")) if fate == "gone" else (first, faulty, last)
     later = answer(PASS, facts=replace(FACTS, topology=replace(tree.topology(), nics=nics)))
     assert (why_not_resume(state, later) is None) == (fate == "mended")
+
+
+def test_a_node_drained_for_a_nic_resumes_once_that_is_waived():
+    tree = node(gpus=2)
+    tree.port("mlx5_1", state="1: DOWN")
+    down = finding("port-down", Part("nic", "node7", "mlx5_1"), "it is DOWN")
+    result = failed("it is DOWN", findings=(down,), explained_by="findings", duration_ms=1)
+    facts = replace(FACTS, topology=tree.topology())
+    state = NodeState(frozenset(["DRAIN"]), reason_for(answer(result, facts=facts), []), gpus_allocated=False)
+    waiver = Waiver(cause="port-down", part="node7/mlx5_1", reason="RMA", until=date.max)
+    later = answer(result, facts=facts, waivers=(waiver,))
+    assert (len(state.drained_by), later.state, why_not_resume(state, later)) == (2, "healthy", None)
 
 
 @pytest.mark.parametrize(("on_the_bus", "state"), [(8, "unknown"), (7, "faulty")])
