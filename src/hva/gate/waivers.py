@@ -1,8 +1,10 @@
 """Matches a site's waivers with findings."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -20,7 +22,10 @@ _UNCHECKED = ("no-devices", "probe-failed", "nothing-paired", "host-lost", "host
 # Where these name no device, they stand for any number of them.
 _COUNTS = ("fewer-than-expected", "nic-missing", "gpu-missing")
 _PORT_LACKS = ("port-down", "nic-missing")
-_KINDS_OF_SERIAL = ("guid ", "serial ", "uuid ", "mac ")
+_KIND_OF_SERIAL = re.compile(r"^(guid|serial|uuid|mac) ")
+_GUID = re.compile(r"(?:0x)?((?:[0-9a-f]{2}:?){8})")
+# A hook leaves the usual PCI domain out, and nvidia-smi doubles it.
+_BEFORE_AN_ADDRESS = re.compile(r"(?<=[ /])(nic )?(0{4,8}:)?(?=(\w+:)?\w\w:\w\w\.\d)")
 
 
 def refuse_bad_causes(waivers: Sequence[Waiver], causes: Mapping[str, Cause]) -> None:
@@ -41,8 +46,7 @@ class Waivers:
 
     def __init__(self, waivers: Sequence[Waiver], day: date, inventory: Inventory, findings: Sequence[Finding]) -> None:
         self._day, self._findings = day, findings
-        cards = ((host, card) for host, own in inventory.items() for card in own.cards)
-        self._serials = {(host, card.device): {card.id, card.serial} - {""} for host, card in cards}
+        self._cards = {(host, card.device): card for host, own in inventory.items() for card in own.cards}
         # A hook knows its host by the full name, and a fleet by the one that it was given.
         short = {host: host.partition(".")[0] for host in inventory}
         uses = Counter(short.values())
@@ -60,30 +64,43 @@ class Waivers:
         mark = WaiverMark(reason="; ".join(reasons), until=until, expired=until < self._day, severity=finding.severity)
         return replace(finding, waiver=mark, severity=finding.severity if mark.expired else "warning")
 
+    def hold_for(self, part: Part, causes: Sequence[str]) -> bool:
+        """Tells whether a part has a waiver of one of these causes that has not run out."""
+        return any((waiver := self._of_part(cause, part)) and waiver.until >= self._day for cause in causes)
+
     def may_need_serials(self) -> bool:
         """Tells whether a card's serial number could yet waive an error."""
-        causes = {each.cause for each in self._findings if each.severity == "error" and not self._of(each)}
+        causes = {each.cause for each in self._unwaived_errors}
         return any(each.cause in causes and "/" not in name for (_, name), each in self._latest.items())
 
     def idle(self) -> Iterator[str]:
         """Yields a note for each waiver that is for a part of the run's hosts, and that matched no finding."""
         used = {(each.cause, _key(each.part)) for finding in self._findings for each in self._of(finding)}
-        here = {_key(name) for names in (*self._hosts.values(), *self._serials.values()) for name in names}
+        hosts = {_key(name) for names in self._hosts.values() for name in names}
+        serials = {_key(name) for card in self._cards.values() for name in (card.id, card.serial)}
         for key, waiver in self._latest.items():
-            if key not in used and here.intersection((key[1], key[1].partition("/")[0])):
-                yield f"the waiver of {waiver.cause} on {waiver.part} matched no finding{self._hint(waiver)}"
+            here = key[1] in serials or key[1].partition("/")[0] in hosts
+            if key not in used and ((hint := self._hint(waiver)) or here):
+                hint = hint or f"; it ran out after {waiver.until}" * (waiver.until < self._day)
+                yield f"the waiver of {waiver.cause} on {waiver.part} matched no finding{hint}"
 
     def _hint(self, waiver: Waiver) -> str:
+        """Names the error that the waiver may have been meant for."""
         key = _key(waiver.part)
-        for finding in (each for each in self._findings if each.severity == "error" and not self._of(each)):
+        its_host = {re.split(end, key)[0] for end in ("[/ :]", "[/ :.]")}
+        for finding in self._unwaived_errors:
             named = any(key in self._names(part) for part in finding.parts)
             hosts = {_key(name) for part in finding.parts for name in self._hosts.get(part.host, ())}
-            alike = finding.cause == waiver.cause and key.partition("/")[0] in hosts
+            alike = finding.cause == waiver.cause and not hosts.isdisjoint(its_host)
             if named and alike and _is_a_count(finding):
                 return "; it holds only while exactly one device is lacking"
             if named or alike:
                 return f"; there is {finding.cause} on {finding.part}"
-        return f"; it ran out after {waiver.until}" if waiver.until < self._day else ""
+        return ""
+
+    @cached_property
+    def _unwaived_errors(self) -> list[Finding]:
+        return [each for each in self._findings if each.severity == "error" and not self._of(each)]
 
     def _of(self, finding: Finding) -> list[Waiver]:
         """Returns the waivers that together cover all of a finding, or none."""
@@ -98,20 +115,20 @@ class Waivers:
 
     def _of_lacking_ports(self, count: Finding) -> list[Waiver]:
         """Returns the waivers of the ports that a host lacks to meet --expect, if all of them have one."""
-        if count.parts[0].device != "NICs" or not count.lacking:
+        if (count.cause, count.parts[0].device) != ("fewer-than-expected", "NICs") or not count.lacking:
             return []
-        lacks = [
-            ((each.cause, part.kind), waiver)
-            for each in self._findings
-            if each.cause in _PORT_LACKS and each.severity == "error" and len(each.parts) == 1
-            for part in each.parts
-            if part.host == count.parts[0].host and part.device and (waiver := self._of_part(each.cause, part))
-        ]
         # Findings of different kinds may be about the same port, so only one kind is counted.
-        for kind, _ in Counter(kind for kind, _ in lacks).most_common(1):
-            latest = sorted((waiver for own, waiver in lacks if own == kind), key=lambda each: each.until)[::-1]
-            return latest[: count.lacking] if len(latest) >= count.lacking else []
-        return []
+        kinds: dict[tuple[str, str], list[Waiver]] = {}
+        for each in self._findings:
+            if each.cause in _PORT_LACKS and each.severity == "error" and len(each.parts) == 1:
+                [part] = each.parts
+                if part.host == count.parts[0].host:
+                    kind = (each.cause, part.kind)
+                    found = [*kinds.get(kind, ()), *self._of(each)]
+                    # Each GPU on a switch may stand for the same absent NIC.
+                    most = 1 if _is_a_count(each) else count.lacking
+                    kinds[kind] = sorted(found, key=lambda waiver: waiver.until, reverse=True)[:most]
+        return next((waivers for waivers in kinds.values() if len(waivers) == count.lacking), [])
 
     def _of_part(self, cause: str, part: Part) -> Waiver | None:
         found = filter(None, (self._latest.get((cause, name)) for name in self._names(part)))
@@ -119,16 +136,21 @@ class Waivers:
 
     def _names(self, part: Part) -> list[str]:
         """Returns what a waiver may call a part. A NIC stands for its ports, and a host for none of its devices."""
-        card = replace(part, device=part.nic_name or part.device)
-        serials = self._serials.get((card.host, card.device), ()) if card.kind in ("gpu", "nic", "card") else ()
-        hosts = self._hosts.get(part.host, [part.host])
-        return [*(_key(str(replace(each, host=host))) for each in (part, card) for host in hosts), *map(_key, serials)]
+        whole = replace(part, device=part.nic_name or part.device)
+        forms, serials = [part, whole], list[str]()
+        if whole.kind in ("gpu", "nic", "card") and (card := self._cards.get((whole.host, whole.device))):
+            forms += [replace(whole, device=card.bdf)] if card.bdf else []
+            serials = [card.id, card.serial]
+        names = (str(replace(each, host=host)) for each in forms for host in self._hosts.get(part.host, [part.host]))
+        return [_key(name) for name in (*names, *serials) if name]
 
 
 def _is_a_count(finding: Finding) -> bool:
-    return finding.cause in _COUNTS and any(part.kind in ("host", "component") for part in finding.parts)
+    of_no_device = any(part.kind in ("host", "component") for part in finding.parts)
+    return finding.cause in _COUNTS and (of_no_device or finding.lacking is not None)
 
 
 def _key(name: str) -> str:
-    key = name.casefold()
-    return key.partition(" ")[2] if key.startswith(_KINDS_OF_SERIAL) else key
+    """Spells a part's name in one way, whichever tool printed it."""
+    key = _KIND_OF_SERIAL.sub("", re.sub(" ?/ ?", "/", name.casefold()))
+    return guid[1].replace(":", "") if (guid := _GUID.fullmatch(key)) else _BEFORE_AN_ADDRESS.sub("", key)

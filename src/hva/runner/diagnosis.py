@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import date
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,11 +20,11 @@ from hva.model.facts import RankSlot
 from hva.model.parts import Part
 from hva.model.result import Finding, Result, is_secondary
 from hva.model.spec import CheckSpec, Unmet, Use
-from hva.placement.inventory import inventory_of
 from hva.runner.collective_diagnosis import CollectiveDiagnosis
 from hva.runner.experiments import Experiments
 from hva.runner.jobs import Runs, device_name, located, runs_of
 from hva.runner.state import Layout
+from hva.runner.waivers import waivers_on
 
 
 class _Dead(NamedTuple):
@@ -56,8 +55,7 @@ class Diagnosis:
     @cached_property
     def _waivers(self) -> Waivers:
         """Returns the waivers. Their failures don't count against the bound, since each needs its cause to pass."""
-        inventory = {facts.name: inventory_of(facts, {}) for facts in self._layout.facts.values()}
-        return Waivers(self._layout.config.waivers, date.today(), inventory, ())
+        return waivers_on(self._layout.facts.values(), self._layout.config)
 
     def runs_of(self, step: Step) -> Iterator[Runs]:
         """Runs a step, and adds the findings that explain each failure. What needs a dead part fails at once."""

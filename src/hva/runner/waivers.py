@@ -1,16 +1,24 @@
 """Applies the settings' waivers to what a run has found, on the day that it started."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date
 
 from hva.gate.plan import Step
 from hva.gate.verdict import merge_findings
 from hva.gate.waived_checks import WaivedChecks
 from hva.gate.waivers import Waivers
+from hva.model.facts import HostFacts
 from hva.model.report import Entry
 from hva.model.result import Finding
+from hva.model.settings import Config
+from hva.placement.inventory import inventory_of
 from hva.runner.inventory import make_inventory
 from hva.runner.state import RunState
+
+
+def waivers_on(hosts: Iterable[HostFacts], config: Config) -> Waivers:
+    """Returns today's waivers, before anything is found or any card's label is read."""
+    return Waivers(config.waivers, date.today(), {facts.name: inventory_of(facts, {}) for facts in hosts}, ())
 
 
 def with_waivers(

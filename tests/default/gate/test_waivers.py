@@ -178,8 +178,14 @@ def test_a_waiver_that_matched_nothing_is_noted_where_its_host_took_part():
     )
 
 
+@pytest.mark.parametrize("name", ["n0:mlx5_3", "n0 mlx5_3", "n0.example.com/mlx5_3"])
+def test_a_part_in_another_form_is_told_the_right_one(name):
+    [note] = report_of(failed(broken()), waivers=[waiver(name)]).idle_waivers
+    assert note.endswith("; there is nic-broken on n0/mlx5_3")
+
+
 def is_waived(found, *waivers, others=()):
-    card = Card(kind="nic", device="mlx5_3", id="a088:c203:0000:0003", serial="MT2243X1")
+    card = Card(kind="nic", device="mlx5_3", bdf="0000:3b:00.0", id="a088:c203:0000:0003", serial="MT2243X1")
     hosts = {"n0": HostInventory(cards=(card,))} | dict.fromkeys(("n2.a", "n3.a", "n3.b"), HostInventory())
     return Waivers(waivers, LAST_DAY, hosts, [found, *others]).applied(found).waived
 
@@ -189,6 +195,15 @@ def is_waived(found, *waivers, others=()):
     [
         (["N0/MLX5_3"], BAD, True),
         (["GUID a088:c203:0000:0003"], BAD, True),
+        (["0xa088c20300000003"], BAD, True),
+        (["GUID a0:88:c2:03:00:00:00:03"], BAD, True),
+        (["n0 / mlx5_3"], BAD, True),
+        (["n0/NIC 0000:3b:00.0"], BAD, True),
+        (["n0/3b:00.0"], BAD, True),
+        (["n0/3b:00.1"], BAD, False),
+        (["n0/GPU 18:00.0"], Part("gpu", "n0", "0000:18:00.0"), True),
+        (["n0/GPU 00000000:18:00.0"], Part("gpu", "n0", "0000:18:00.0"), True),
+        (["n0/GPU 18:00.0"], Part("gpu", "n0", "0001:18:00.0"), False),
         (["MT2243X1"], replace(BAD, device="mlx5_3:2"), True),
         (["serial MT2243X1"], FAR, False),
         (["n2/mlx5_3"], replace(BAD, host="n2.a"), True),
@@ -226,6 +241,14 @@ def test_a_count_is_waived_for_no_more_devices_than_have_a_waiver(lacking, of_th
     waivers += [waiver("n0/NICs", "fewer-than-expected")] * of_the_count
     others = [broken(part, "port-down") for part in (FAR, BAD, OTHER)[: 1 + down]]
     assert is_waived(count, *waivers, others=others) == waived
+
+
+@pytest.mark.parametrize(("lacking", "waived"), [(1, True), (2, False)])
+@pytest.mark.parametrize("parts", [[Part("host", "n0")], [Part("gpu", "n0", bdf) for bdf in ("18:00.0", "19:00.0")]])
+def test_findings_that_stand_for_an_absent_nic_excuse_one_port_of_a_count(parts, lacking, waived):
+    count = broken(Part("component", "n0", "NICs"), "fewer-than-expected", lacking=lacking)
+    others = [broken(part, "nic-missing", lacking=1) for part in parts]
+    assert is_waived(count, *(waiver(str(part), "nic-missing") for part in parts), others=others) == waived
 
 
 @pytest.mark.parametrize(
