@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from hva.files.storage import decode_text, read_input
-from hva.files.waivers import FORM, waiver_from
+from hva.files.waivers import DAY_HINT, FORM, waivers_from
 from hva.model.errors import UsageError, near_misses
 from hva.model.expectations import checked
 from hva.model.settings import Config, Waiver
@@ -54,8 +54,9 @@ def _read_file(path: str) -> dict[str, Any]:
         settings = list(_flattened(tomllib.loads(text)))
     except (ValueError, RecursionError) as error:
         cause, _, place = str(error).partition(" (at ")
-        line = re.match(r"line (\d+)", place)
-        raise UsageError(f"{path}:{line[1] if line else len(text.splitlines())}: not TOML: {cause[:200]}") from None
+        line = int(at[1]) if (at := re.match(r"line (\d+)", place)) else len(text.splitlines())
+        hint = DAY_HINT if re.match(r"\s*until\b", "".join(text.split("\n")[line - 1 : line])) else ""
+        raise UsageError(f"{path}:{line}: not TOML: {cause[:200]}{hint}") from None
     values: dict[str, Any] = {}
     for name, value in settings:
         if name == "waivers" and isinstance(value, list):
@@ -71,7 +72,7 @@ def _read_file(path: str) -> dict[str, Any]:
 def _waivers(tables: Sequence[object], path: str, text: str) -> Iterator[Waiver]:
     for number, table in enumerate(tables):
         try:
-            yield waiver_from(table)
+            yield from waivers_from(table)
         except ValueError as error:
             headers = list(re.finditer(r"^[ \t]*\[\[[ \t]*waivers[ \t]*\]\]", text, re.M))
             line = _line_at(headers[number].start(), text) if headers[number:] else _line_of("waivers", text)

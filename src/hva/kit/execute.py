@@ -43,13 +43,14 @@ def execute(body: Callable[[Trial], object], trial: Trial, injector: Injector | 
     if not any(endings) and not strays.errors:  # After the releases, because one of them may be what stops a thread.
         endings.append(_ending_of(strays.wait))
     endings += [_reported(error, _STRAY) for error in list(strays.errors)]
-    endings.append(_failure_by_findings(trial))
+    endings.append(_failure_by_findings(trial, endings[0]))
     CALL_HOOKS.injector, CALL_HOOKS.crash_record.first_failure = None, b""
 
     failures = [ending for ending in endings if ending and ending.outcome == "fail"]
     result = next(filter(None, (*failures, *endings)), None) or Result("pass", "; ".join(trial.notes))
-    # A waiver may excuse the ports that failed, so the speed of the others must still be judged.
-    has_rates = result.outcome == "pass" or (result.failed_ports and trial.settings.config.waivers)
+    # A waiver may excuse the parts that failed, so the speed of the others must still be judged.
+    names_its_parts = result.failed_ports or result.explained_by
+    has_speed = result.outcome == "pass" or (names_its_parts and trial.settings.config.waivers)
     return replace(
         result,
         reason=fit(result.reason),
@@ -61,21 +62,23 @@ def execute(body: Callable[[Trial], object], trial: Trial, injector: Injector | 
         gpus=tuple(trial.gpus),
         ports=tuple(trial.ports),
         route=trial.route,
-        metrics=tuple(trial.metrics) if result.outcome == "pass" else (),
-        withheld=tuple(dict.fromkeys(trial.withheld)) if result.outcome == "pass" else (),
-        rates=tuple(trial.fixture(Gauge).rates) if has_rates else (),
+        metrics=tuple(trial.metrics) if has_speed else (),
+        withheld=tuple(dict.fromkeys(trial.withheld)) if has_speed and not result.failed_ports else (),
+        rates=tuple(trial.fixture(Gauge).rates) if has_speed else (),
         faults_fired=injector.fired if injector else 0,
     )
 
 
-def _failure_by_findings(trial: Trial) -> Result | None:
+def _failure_by_findings(trial: Trial, ending: Result | None) -> Result | None:
+    """Returns the failure that the check's errors make. They are not all of it if its `ending` fails a gate too."""
     errors = [finding for finding in trial.findings if finding.severity == "error"]
     if not errors:
         return None
     more = f" (and {len(errors) - 1} more)" if errors[1:] else ""
-    return Result(
-        "fail", f"{errors[0].part}: {errors[0].summary}{more}", failed_by="comparison", explained_by="findings"
-    )
+    failure = Result("fail", f"{errors[0].part}: {errors[0].summary}{more}", failed_by="comparison")
+    if ending and (ending.outcome == "skip" or (ending.outcome == "na" and trial.settings.strict)):
+        return replace(failure, reason=f"{failure.reason}; the rest was not checked: {ending.reason}")
+    return replace(failure, explained_by="findings")
 
 
 def _expect_nothing_returned(function: object, value: object) -> None:

@@ -68,7 +68,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     log: tuple[str, ...] = ()
     # The other causes that experiments have excluded.
     ruled_out: tuple[str, ...] = ()
-    # For a host that has too few devices: how many it lacks.
+    # For a host, or the PCIe switch of a GPU, that has too few devices: how many it lacks.
     lacking: int | None = None
     waiver: WaiverMark | None = None
 

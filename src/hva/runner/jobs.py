@@ -158,11 +158,13 @@ def runs_of(session: Session, spec: CheckSpec, slots: Sequence[RankSlot]) -> Ite
         yield Runs(worst, count, failed)
         if spec.disruptive and any(has_hung(spec, result) for result in results.values()):
             return
+    # Beside a failure, figures count only if a waiver may excuse it.
+    figures_count = spec.level != "burn" and (settings.config.waivers or not failed)
+    if figures_count and (short := to_measure_again(list(worst.values()), settings.config)):
+        worst = _measured_again(session, spec, worst, short)
+        yield Runs(worst, count, failed or any(result.outcome == "fail" for result in worst.values()))
     if failed and settings.repeat == 1 and settings.isolate != "none" and settings.config.rerun_failed:
         yield Runs(_with_second_run(session, spec, worst), 1, failed)
-    elif not failed and spec.level != "burn" and (short := to_measure_again(list(worst.values()), settings.config)):
-        worst = _measured_again(session, spec, worst, short)
-        yield Runs(worst, count, any(result.outcome == "fail" for result in worst.values()))
 
 
 def with_rates_judged(session: Session, spec: CheckSpec, results: dict[RankSlot, Result]) -> dict[RankSlot, Result]:
@@ -212,10 +214,15 @@ def _measured_again(
     """Measures again the figures in `short`, which holds them by their slot's position. A failure counts as usual."""
     labels = {slot: short.get(position, set()) for position, slot in enumerate(results)}
     again = run_check(session, spec, _with_partners(spec, results, [slot for slot in results if labels[slot]]))
-    return results | {
-        slot: second if second.outcome == "fail" else best_of_two(results[slot], second, labels[slot])
-        for slot, second in again.items()
-    }
+    return results | {slot: _with_second_figures(results[slot], again[slot], labels[slot]) for slot in again}
+
+
+def _with_second_figures(first: Result, second: Result, labels: set[str]) -> Result:
+    if second.outcome != "fail":
+        return best_of_two(first, second, labels)
+    if first.outcome != "fail":
+        return second
+    return replace(_worse(first, second), metrics=best_of_two(first, second, labels).metrics)
 
 
 def _with_partners(spec: CheckSpec, results: dict[RankSlot, Result], slots: Sequence[RankSlot]) -> list[RankSlot]:

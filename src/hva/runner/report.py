@@ -67,6 +67,7 @@ def _judged(state: RunState, stopped: str | None) -> Report:
     layout, plan, execution = state.layout, state.plan, state.execution
     entries = [execution.entries.get(step.spec.id) or entry_of(layout, step, {}) for step in plan.steps]
     at_the_end = [] if stopped else [*_speed_findings(state, entries), *unburnt(plan, entries, layout.host_of_rank)]
+    entries = [with_perf(each) if _may_be_waived(each, state.settings) else each for each in entries]
     if stopped:
         entries = [replace(each, note=f"{each.note}; {stopped}") if each.flagged else each for each in entries]
     entries, findings, idle_waivers = with_waivers(state, entries, [*state.remarks.findings, *at_the_end])
@@ -126,8 +127,14 @@ def heading(state: RunState) -> Report:
 
 
 def entry_of(layout: Layout, step: Step, results: Mapping[RankSlot, Result]) -> Entry:
-    entry = with_perf(judge(step, results, layout.settings, layout.api))
+    """Judges a check. One that a waiver may yet let pass keeps its figures until their speed has been judged."""
+    entry = judge(step, results, layout.settings, layout.api)
+    entry = entry if _may_be_waived(entry, layout.settings) else with_perf(entry)
     return replace(entry, repeat=_repeat_command(entry.id, layout.settings)) if entry.status == "fail" else entry
+
+
+def _may_be_waived(entry: Entry, settings: Settings) -> bool:
+    return bool(settings.config.waivers) and entry.gate_fail and entry.check_class == "must_pass"
 
 
 def findings_so_far(state: RunState) -> list[Finding]:

@@ -8,7 +8,7 @@ import pytest
 from hva.files.config import load_config
 from hva.model.errors import UsageError
 from support.hooks import BAD_GPU
-from support.sysfs import node
+from support.sysfs import Tree, node
 
 KEYS = {"cause": '"port-down"', "part": '"node7/mlx5_3"', "reason": '"RMA <4711>"', "until": "2999-03-31"}
 MARK = "waived until 2999-03-31: RMA <4711>"
@@ -24,10 +24,27 @@ def test_the_day_is_a_date_or_its_text(tmp_path):
     assert (first, str(first.until), first.part) == (second, "2999-03-31", "node7/mlx5_3")
 
 
+def test_one_table_may_list_several_causes(tmp_path):
+    (tmp_path / "s.toml").write_text(table(cause='["port-down", "link-flap"]'))
+    waivers = load_config(str(tmp_path / "s.toml"), []).waivers
+    assert [(each.cause, each.part) for each in waivers] == [
+        ("port-down", "node7/mlx5_3"),
+        ("link-flap", "node7/mlx5_3"),
+    ]
+
+
+@pytest.mark.parametrize("day", ["31.03.2027", "2027-3-31"])
+def test_a_day_that_is_no_toml_is_told_its_form(tmp_path, day):
+    (tmp_path / "s.toml").write_text(table(until=day))
+    with pytest.raises(UsageError, match=r"s.toml:5: .*such as 2027-03-31"):
+        load_config(str(tmp_path / "s.toml"), [])
+
+
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
         *(({key: None}, f"a waiver needs {key}") for key in KEYS),
+        ({"cause": "[]"}, "a waiver needs cause"),
         ({"reason": '" "'}, "a waiver needs reason"),
         ({"until": '"03/04/2027"'}, "a waiver needs until"),
         ({"until": "2027-03-31T12:00:00"}, "a waiver needs until"),
@@ -37,7 +54,7 @@ def test_the_day_is_a_date_or_its_text(tmp_path):
         *(({"part": f'"{part}"'}, ".* lacks its host") for part in ("mlx5_3", "GPU 0000:18:00.0")),
         *(
             ({"part": f'"{part}"'}, ".* many parts")
-            for part in ("n7/*", "n[1-9]/mlx5_3", "the fabric", "GUID 0000:0000")
+            for part in ("n7/*", "n[1-9]/mlx5_3", "n7/mlx5_3, n7/mlx5_4", "the fabric", "GUID 0000:0000")
         ),
     ],
 )
@@ -88,6 +105,30 @@ def test_a_second_port_fails_beside_one_that_is_waived_by_its_guid(hva):
     assert run.lines[-1].endswith("; 1 finding(s) waived")
 
 
+@pytest.mark.parametrize(("left", "code"), [(1, 0), (0, 1)])
+def test_the_waiver_of_a_nic_that_a_gpu_lacks_is_for_one(hva, left, code):
+    tree = Tree()
+    tree.put("/proc/sys/kernel", hostname="node7")
+    for number, nics in enumerate((2, 2, 2, left)):
+        switch = tree.switch(tree.slot())
+        gpus = [tree.amd_gpu(tree.slot(switch)) for _ in range(2)]
+        for each in range(nics):
+            tree.nic(f"mlx5_{2 * number + each}", tree.slot(switch))
+    tree.save(hva.folder / "machine")
+    config = hva.write("s.toml", "".join(table(cause='"nic-missing"', part=f'"node7/GPU {gpu.bdf}"') for gpu in gpus))
+    flags = ("--filter", "no_nic_is_missing", "--expect", "nics=8", "--config", config)
+    run = hva("--sysroot", "machine", "--no-policy", *flags)
+    assert (run.code, run.checks["no_nic_is_missing"]["waived"]) == (code, not code), run
+
+
+@pytest.mark.parametrize(("flags", "code"), [([], 0), (["--strict"], 1)])
+def test_a_waiver_hides_from_strict_nothing_that_its_check_could_not_see(hva, flags, code):
+    source = SITE.replace('assert not machine.config.nics, "and so is something else"', 'machine.require(0, "no root")')
+    config = hva.write("s.toml", table(cause='"nic-worn"', part=json.dumps(f"{socket.gethostname()}/mlx5_3")))
+    run = hva.site(source, "--backend", "sim-hip", "--config", config, *flags)
+    assert (run.code, "the rest was not checked" in run.checks["reports"]["reason"]) == (code, bool(code)), run
+
+
 @pytest.mark.parametrize("flags", [["--lint"], []])
 def test_an_unknown_cause_is_refused(hva, flags):
     run = hva("--config", hva.write("s.toml", table(cause='"port-dwn"')), *flags)
@@ -121,7 +162,7 @@ SITE = """
 def test_a_hook_drains_no_node_for_a_waived_finding(hva, until, flags, code, words):
     waiver = table(cause='"nic-worn"', part=json.dumps(f"{socket.gethostname()}/mlx5_3"), until=until)
     files = ("--checks", hva.write("site.py", SITE), "--config", hva.write("s.toml", waiver))
-    run = hva("hook", "slurm", "--backend", "sim-hip", "--filter-category", "site/*", *files, *flags)
+    run = hva("hook", "nhc", "--backend", "sim-hip", "--filter-category", "site/*", *files, *flags)
     assert (run.code, words in run.stdout) == (code, True), run
 
 
@@ -143,3 +184,48 @@ def test_a_diagnosed_gpu_is_waived_and_its_sibling_is_not(hva, bad, code):
     [row] = [line for line in run.lines if line.startswith("[  FAIL   ]")]
     assert ("GPU 1" in row, "GPU 2" in row, MARK in row) == (bool(code), not code, not code)
     assert MARK in hva("summarize", "report.json").stdout
+
+
+DISKS = """
+    from hva import Machine, Meter, cause, check
+
+    cause("disk-worn", remedy="replace it")
+
+    @check(category="site/x", scope="host")
+    def disks(machine: Machine, meter: Meter):
+        machine.error("disk-worn", "nvme0", "it is worn")
+        meter.record("disk.read", "MB/s", 10, device="nvme1")
+"""
+
+
+@pytest.mark.parametrize(("floor", "errors"), [(5, []), (50, ["slower-than-required"])])
+def test_the_figures_of_a_waived_check_are_still_held_to_their_floor(hva, floor, errors):
+    config = hva.write("s.toml", table(cause='"disk-worn"', part=json.dumps(f"{socket.gethostname()}/nvme0")))
+    flags = ("--kind", "perf", "--gate-perf", "--set", f"floors.disk.read={floor}", "--config", config)
+    run = hva.site(DISKS, "--backend", "sim-hip", *flags)
+    found = [each["cause"] for each in run.report["findings"] if each["severity"] == "error"]
+    assert (run.code, found) == (len(errors), errors), run
+
+
+RATES = """
+    from hva import Gpu, Machine, Meter, cause, check
+
+    cause("gpu-worn", remedy="replace it")
+
+    @check(category="site/x", scope="gpu")
+    def rates(gpu: Gpu, machine: Machine, meter: Meter):
+        ordinal = gpu.trial.slot.placement.gpu
+        meter.record("rate", "MB/s", 10 if ordinal == 1 else 100)
+        if ordinal == 2:
+            machine.error("gpu-worn", gpu, "it is worn")
+"""
+
+
+def test_a_waived_gpu_does_not_hide_that_another_is_slow(hva):
+    config = hva.write("s.toml", table(cause='"gpu-worn"', part=json.dumps(f"{socket.gethostname()}/GPU {BAD_GPU}")))
+    flags = ("--kind", "perf", "--gate-perf", "--set", "perf_passes=1", "--set", "floors.rate=50", "--config", config)
+    run = hva.site(RATES, "--backend", "sim-hip", *flags)
+    found = [each["cause"] for each in run.report["findings"] if each["severity"] == "error"]
+    assert (run.code, found, run.checks["rates"]["waived"]) == (1, ["slower-than-required"], True), run
+    assert "in another run" in run.report["findings"][0]["summary"]
+    assert not any(each.get("metrics") for each in run.checks["rates"]["results"])

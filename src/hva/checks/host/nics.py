@@ -152,12 +152,12 @@ def _look_beside_each_gpu(machine: Machine, cards: list[PciPath]) -> bool:
     for own, count in zip(switches, counts, strict=True):
         usual = most_reach([each for others, each in zip(switches, counts, strict=True) if len(others) == len(own)])
         # Cards beyond a whole number for each GPU are for storage.
-        if count < (usual - usual % len(own) if usual > len(own) else usual):
+        if count < (due := usual - usual % len(own) if usual > len(own) else usual):
             summary = f"its PCIe switch has {count} of the fabric's NICs, and most GPUs' have {usual}"
-            lacking += [(gpu, summary) for gpu in _worst_served(own, cards)]
-    for gpu, summary in lacking:
+            lacking += [(gpu, summary, due - count) for gpu in _worst_served(own, cards)]
+    for gpu, summary, how_many in lacking:
         if gpu in machine.gpus():
-            machine.error("nic-missing", gpu, summary)
+            machine.report_lack("nic-missing", gpu, summary, how_many)
     return bool(lacking)
 
 
