@@ -43,6 +43,8 @@ def test_a_healthy_host_has_no_error_whatever_is_set_for_verbs(host):
 @pytest.mark.parametrize("host", [p4d, cray_ex])
 def test_a_check_that_cannot_see_into_such_a_port_does_not_pass_and_strict_allows_that(host):
     tree = equip(host(), "nvidia")
+    for gpu in tree.gpus:  # EFA shows no firmware, so only the GPUs have one to compare.
+        tree.vbios(gpu, "92.00.36.00.10")
     judged, facts = judge(tree), tree.facts()
     slot = RankSlot(rank=0, host=facts.name, worker_index=0, placement=place(facts, Settings(), 0))
     specs = [REGISTRY[name].spec for name in judged.results]
