@@ -23,6 +23,8 @@ LEAST_LOSS = 0.05
 _FALSE_ALARMS = 0.01
 # The margin for parts that are noisier than most. benchmarks/history.py measures what it costs and what it prevents.
 _UNEVEN_NOISE = 1.4
+# The further margin for a series too short for two levels, whose own noise can't be told from a fall.
+_FEW_POINTS = 2
 # So many series have a median that one or two bad parts don't move.
 FEWEST_PEERS = 5
 # The deviation of normal noise, over the median of its absolute values.
@@ -81,6 +83,7 @@ def falls(rows: Floats, among: int, usual_noise: float, noise_points: int) -> It
     # From few points the noise may come out too low. This is close to Student's quantile.
     freedom = max(length - 3, noise_points / 3)
     quantile = max(_UNEVEN_NOISE * normal, math.sqrt(freedom * math.expm1(normal**2 / freedom)))
+    quantile *= _FEW_POINTS if length < 2 * LEVEL else 1
     for row in np.flatnonzero(-fits.min(axis=1) > max(quantile * usual_noise, LEAST_LOSS / 2)):
         values, best = rows[row], fits[row].argmin()
         fall, fit = Fall(int(row), int(onsets[best]), bool(gradual[best])), fits[row, best]

@@ -131,7 +131,7 @@ def _failing(found: Failing) -> Item:
     details += [
         ("causes", first_few(list(dict.fromkeys(cause for each in failures for cause in each.causes)))),
         ("checks", first_few(list(dict.fromkeys(check for each in failures for check in each.checks)))),
-        ("last", f"{last.summary} ({last.report})"),
+        ("last", f"{last.summary} ({last.report})".lstrip()),
     ]
     item = _item(found, headline, details)
     return item._replace(name=f"the place of {last.place}") if found.scope == "place" else item

@@ -2,9 +2,11 @@
 
 import random
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from hva.history import trends
 from hva.model.fleet import SweepFigures
 from hva.views.history import as_text
 from support.histories import changes, fleet_of, history, host, measured, monday, named, nic, week
@@ -158,3 +160,10 @@ def test_a_few_runs_show_a_clear_decline(weeks, speed, lines):
 def test_a_decline_is_counted_from_its_start_to_the_last_run():
     (found,) = history(fleet_weeks(lambda host, n: 0.98**n, hosts=1, noise=0)).slowing
     assert (found.before, found.now, found.loss) == pytest.approx((48, 48 * 0.98**9, 1 - 0.98**9), abs=1e-3)
+
+
+@pytest.mark.parametrize("length", [4, 5])
+def test_a_few_runs_of_parts_with_uneven_noise_show_no_fall(length):
+    chance = np.random.default_rng(1)
+    rows = chance.normal(0, 0.02, (20000, length)) * 2 ** chance.uniform(-1, 1, (20000, 1))
+    assert list(trends.falls(rows, len(rows), np.median(trends.noise_of(rows)), rows.size)) == []
