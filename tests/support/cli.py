@@ -28,7 +28,7 @@ class Run:
     @property
     def report(self):
         report = json.loads((self.folder / "report.json").read_text())
-        assert (report["verdict"] == "FAIL") <= any(entry["gate_fail"] for entry in report["tests"])
+        assert report["verdict"] != "FAIL" or any(entry["gate_fail"] for entry in report["tests"])
         return report
 
     @property

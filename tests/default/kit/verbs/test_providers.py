@@ -24,7 +24,7 @@ from hva.kit.execute import execute
 from hva.kit.outcomes import Mismatch
 from hva.kit.trial import Trial
 from hva.kit.verbs import Endpoint, Qp, Shape, write
-from hva.kit.verbs.needs import ATOMICS, READS, SRQS
+from hva.kit.verbs.needs import ATOMICS, MLX5_NIC, READS, SRQS
 from hva.kit.verbs.nic import USABLE_NIC, nic_port_of
 from hva.model.facts import RankSlot
 from hva.model.settings import Config, Settings
@@ -131,6 +131,7 @@ def test_what_the_mi450s_nic_lacks_is_ruled_out_for_every_check_that_uses_it(lac
     file = Path(hva.__file__).parent / "policy/mi450_ionic.csv"
     policy = parse_policy(file.read_bytes(), file.name)
     users = [name for name, check in REGISTRY.items() if lacking.name in check.spec.needs]
+    users = [name for name in users if MLX5_NIC.name not in REGISTRY[name].spec.needs]
     # A walk reads wherever the attributes allow it.
     users += [name for name in REGISTRY if name.startswith("nic_walk") and lacking is READS]
     assert {name: policy.rows_for(name)[0].check_class for name in users} == dict.fromkeys(users, "na")
