@@ -87,7 +87,7 @@ def test_a_pair_whose_ports_reach_only_themselves_is_diagnosed(hva, tmp_path, tr
 
 
 def test_a_hook_drains_no_node_for_want_of_a_cxi_service(hva, tmp_path):
-    run = hva("hook", "slurm", "--filter", PORTS, env=live(cray_ex(), tmp_path, "no-service"))
+    run = hva("hook", "slurm", "--scontrol=false", "--filter", PORTS, env=live(cray_ex(), tmp_path, "no-service"))
     assert (run.code, "slingshot-no-service" in run.stdout) == (4, True), run
 
 

@@ -47,7 +47,9 @@ def test_a_hook_with_too_little_time_for_32_ports_says_how_much_they_take(hva, t
 
 
 def test_a_hook_drains_no_node_for_a_provider_of_devices_that_it_lacks(hva):
-    run = hva("hook", "slurm", "--filter", PORTS_CHECK, env=over("tcp", "2.6") | {"FI_PROVIDER": "efa"})
+    run = hva(
+        "hook", "slurm", "--scontrol=false", "--filter", PORTS_CHECK, env=over("tcp", "2.6") | {"FI_PROVIDER": "efa"}
+    )
     assert (run.code, "libfabric-no-device" in run.stdout) == (4, True), run
 
 
