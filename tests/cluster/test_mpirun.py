@@ -24,21 +24,10 @@ def under_mpirun(folder, *args):
     variables = "HVA_LOCK_DIR", "FI_PROVIDER", "FI_TCP_IFACE", "FI_OFI_RXM_MSG_RX_SIZE"
     exported = [word for name in variables for word in ("-x", name)]
     mpirun = [fetched("openmpi", "bin/mpirun").resolve(), "--allow-run-as-root", "--bind-to", "none"]
-    mpirun += [
-        *exported,
-        "--host",
-        "head",
-        "-n",
-        1,
-        *launcher,
-        ":",
-        *exported,
-        "--host",
-        "node1,node2",
-        "-n",
-        2,
-        *worker,
-    ]
+    # The hosts share /tmp, where Open MPI's daemons name their folders by process ids, which are the same on each host.
+    mpirun += ["--prtemca", "prte_tmpdir_base", "/dev/shm"]
+    mpirun += [*exported, "--host", "head", "-n", 1, *launcher, ":"]
+    mpirun += [*exported, "--host", "node1,node2", "-n", 2, *worker]
     return Hva(folder, (sys.executable, ROOT / "scripts/netns_fleet.py"))("--hosts=2", *mpirun)
 
 
