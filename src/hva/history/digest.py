@@ -20,6 +20,7 @@ from hva.model.errors import UsageError
 from hva.model.facts import Placement
 from hva.model.fleet import HOST_MEMORY_CHECK, PAIR_CHECKS, SweepFigures
 from hva.model.inventory import Inventory
+from hva.model.metric import OWN_UNITS
 from hva.model.parts import Part
 from hva.model.report import (
     SCHEMA_VERSION,
@@ -38,7 +39,6 @@ from hva.model.settings import CheckClass
 
 # Whole cards, or other parts without members.
 Place = tuple[Part, ...]
-RATES, TIMES = ("GB/s", "TFLOP/s"), ("us/op",)
 
 
 class Quantity(NamedTuple):
@@ -51,6 +51,7 @@ class Quantity(NamedTuple):
     stand_in: str
     # The same name may stand for another method in ROCm's suite, or with a CPU device's threads kept together.
     method: Literal["", "flat", "one CPU"] = ""
+    higher_is_better: bool = True
 
 
 class Readings(NamedTuple):
@@ -78,6 +79,7 @@ class _Receipt(Struct, gc=False):
     span: str | None = None
     stand_in: str = ""
     one_cpu: bool = False
+    higher_is_better: bool | None = None
 
 
 class _Metric(Struct, gc=False):
@@ -86,6 +88,11 @@ class _Metric(Struct, gc=False):
     median: float | None
     size: int | None = None
     receipt: _Receipt | None = None
+
+    @property
+    def higher_is_better(self) -> bool | None:
+        told = self.receipt.higher_is_better if self.receipt else None
+        return OWN_UNITS.get(self.unit) if told is None else told
 
 
 class _Measured(Struct, gc=False):
@@ -254,7 +261,7 @@ class Digester:
                     place = place_of(result.rank, receipt.device or result.device)
                 stand_in = receipt.stand_in or ("the simulator" if document.simulated and result.flat else "")
                 method = "flat" if result.flat else "one CPU" if receipt.one_cpu else ""
-                readings = found[row.id, name, metric.size, metric.unit, stand_in, method]
+                readings = found[row.id, name, metric.size, metric.unit, stand_in, method, metric.higher_is_better]
                 if flat != metric.median:
                     readings.restated[len(readings.values)] = flat or 0
                 readings.places.append(place)
@@ -280,9 +287,9 @@ def _telling(metrics: tuple[_Metric, ...]) -> list[_Metric]:
     chosen: dict[tuple[str, str | None], _Metric] = {}
     for metric in metrics:
         other = chosen.setdefault(key := (metric.name, metric.receipt.device if metric.receipt else ""), metric)
-        if ((metric.size or 0) > (other.size or 0)) == (metric.unit in RATES):
+        if ((metric.size or 0) > (other.size or 0)) == metric.higher_is_better:
             chosen[key] = metric
-    return [metric for metric in chosen.values() if metric.unit in RATES or metric.unit in TIMES]
+    return [metric for metric in chosen.values() if metric.higher_is_better is not None]
 
 
 def _entry(row: _Row, nodes: dict[int, Node]) -> Entry:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hva.history import trends
-from hva.history.digest import RATES, Quantity
+from hva.history.digest import Quantity
 from hva.history.folding import Group, folded, likeliest, shared_changes
 from hva.history.ledger import Column, Ledger
 from hva.history.tracks import Timeline
@@ -76,7 +76,7 @@ class Drift:
             by_owner["together" if owner[1:] else "part", owner, found.quantity.stand_in].append(found)
         lines = []
         for (scope, owner, _), all_found in by_owner.items():
-            first, *others = sorted(all_found, key=lambda each: (each.quantity.unit not in RATES, -_depth(each)))
+            first, *others = sorted(all_found, key=lambda each: (not each.quantity.higher_is_better, -_depth(each)))
             line = self._line(scope, first.group if scope == "fleet" else owner, first)
             labels = dict.fromkeys(_label(each.quantity) for each in others)
             lines.append(replace(line, others=tuple(label for label in labels if label != line.metric)))
@@ -99,7 +99,7 @@ class Drift:
         """Returns groups, runs and logarithms, in that order. Of a card's ports or partitions, the slowest counts."""
         valid = (values > 1e-30) & (values < 1e30)
         runs, places = self._positions[column.runs[valid]], np.array(column.places)[valid]
-        logs = np.log(values[valid]) * (1 if quantity.unit in RATES else -1)
+        logs = np.log(values[valid]) * (1 if quantity.higher_is_better else -1)
         groups = self._settled[places]
         for index in np.flatnonzero(groups < 0):
             groups[index] = self._group_at(places[index], runs[index])
@@ -156,7 +156,7 @@ class Drift:
 
     def _line(self, scope: Scope, owner: Group, found: _Found) -> Slowing:
         quantity, _, fall, runs, values, course = found
-        timeline, sign = self._timeline, 1 if quantity.unit in RATES else -1
+        timeline, sign = self._timeline, 1 if quantity.higher_is_better else -1
         before, now = fall.ends(values)
         # What its peers have lost too has a line of its own.
         own = values if course is None else min(values, values - course, key=fall.depth)

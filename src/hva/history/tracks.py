@@ -22,7 +22,7 @@ from hva.measure.host_changes import (
     host_changes,
 )
 from hva.model.history import Change, Move, Subject
-from hva.model.inventory import Card, HostInventory
+from hva.model.inventory import Card, HostInventory, card_id
 from hva.model.parts import Part
 
 # The kind of part, `id` or `serial`, and the text.
@@ -228,9 +228,8 @@ def _names(kind: str, **texts: str) -> tuple[_Name, ...]:
 
 
 def _bare(text: str) -> str:
-    """Drops what differs between spellings of one id. HIP's sixteen bytes are the ASCII of the kernel's digits."""
-    bare = re.sub("^gpu-|^0x|[-:]", "", text.lower())
-    return bytes.fromhex(bare).decode() if re.fullmatch("(?:3[0-9]|6[1-6]){16}", bare) else bare
+    """Drops what differs between spellings of one id."""
+    return re.sub("^gpu-|^0x|[-:]", "", card_id(text).lower())
 
 
 def _differences(was: Sighting, now: Sighting) -> Iterator[tuple[str, str, str]]:

@@ -65,4 +65,4 @@ def card_id(text: str | None) -> str:
     digits = re.sub(r"^gpu-|[-:]", "", (text or "").lower())
     if re.fullmatch(r"(3[0-9]|6[1-6]){16}", digits):
         return card_id(f"GPU-{bytes.fromhex(digits).decode()}")
-    return (text or "") if digits.strip("0x") else ""
+    return (text or "") if digits.removeprefix("0x").strip("0") else ""

@@ -13,7 +13,7 @@ from hva.model.units import format_size
 Span = Literal["host", "nics", "cluster"]
 _DIGITS = 6
 # Whether higher is better. A GB is 1e9 bytes. A product of integers is counted in TFLOP/s too.
-_OWN_UNITS = {"GB/s": True, "TFLOP/s": True, "us/op": False}
+OWN_UNITS = {"GB/s": True, "TFLOP/s": True, "us/op": False}
 _RATE = re.compile(r".+/(s|sec)|[kmgt]?(bps|pps|iops|flops)", re.IGNORECASE)
 _TIME = re.compile(r"([nuµμm]?(s|sec|secs)|seconds)(/op)?")
 
@@ -117,7 +117,7 @@ class Metric(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def higher_is_better(self) -> bool | None:
         """Tells whether a higher value is better; None for an unknown unit."""
         told = self.receipt.higher_is_better if self.receipt else None
-        return _OWN_UNITS.get(self.unit) if told is None else told
+        return OWN_UNITS.get(self.unit) if told is None else told
 
 
 def higher_is_better(unit: str) -> bool | None:

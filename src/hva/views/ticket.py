@@ -114,10 +114,8 @@ class _Ticket:
             yield "Model", card.model
             yield from _known({"Part number": card.part_number})
             # An older report has a GPU's serial number only in its findings.
-            yield (
-                "Serial number",
-                card.serial or (serial.removeprefix("serial ") if serial.startswith("serial ") else ""),
-            )
+            older = serial.removeprefix("serial ") if serial.startswith("serial ") else ""
+            yield "Serial number", card.serial or older
             yield from _known({"UUID" if card.kind == "gpu" else "GUID": card.id})
             yield "Slot", card.slot
             yield from _known({"PCI address": card.bdf})
@@ -137,12 +135,9 @@ class _Ticket:
             faults = list(filter(_is_a_fault, self.bad[subject]))
             for part in subject:
                 host = self._parts.hosts.get(part.host, HostInventory())
-                card = self._parts.card(part)
-                of_card = (
-                    (card.model, card.serial or card.id, card.slot, card.firmware, _driver(card, host))
-                    if card
-                    else ("",) * 5
-                )
+                of_card = ("",) * 5
+                if card := self._parts.card(part):
+                    of_card = card.model, card.serial or card.id, card.slot, card.firmware, _driver(card, host)
                 causes = ", ".join(dict.fromkeys(each.cause for each in faults))
                 rows.append((str(part), *of_card, host.chassis_serial, causes))
         return Table(title, ("part", "model", "serial", "slot", "firmware", "driver", "chassis serial", "cause"), rows)

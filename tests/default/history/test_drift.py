@@ -167,3 +167,13 @@ def test_a_few_runs_of_parts_with_uneven_noise_show_no_fall(length):
     chance = np.random.default_rng(1)
     rows = chance.normal(0, 0.02, (20000, length)) * 2 ** chance.uniform(-1, 1, (20000, 1))
     assert list(trends.falls(rows, len(rows), np.median(trends.noise_of(rows)), rows.size)) == []
+
+
+@pytest.mark.parametrize(("unit", "higher", "weekly"), [("MB/s", True, 0.97), ("ms", False, 1.03)])
+def test_a_sites_figure_is_followed_in_its_own_unit_and_direction(unit, higher, weekly):
+    def slowing(change):
+        figures = (measured([900 * change**n, 900], unit, higher_is_better=higher) for n in range(10))
+        return named(history(week(n, fleet_of(2), each) for n, each in enumerate(figures)).slowing)
+
+    assert slowing(weekly) == [("part", "n0/mlx5_0")]
+    assert slowing(1 / weekly) == []
