@@ -58,11 +58,11 @@ class CardReading(Struct, frozen=True, omit_defaults=True):
 
 
 def card_id(text: str | None) -> str:
-    """Spells a UUID or GUID in one way, whoever gave it. One of zeros alone is none.
+    """Spells a UUID or GUID in one way, whoever gave it. One of zeros alone is none, and so is ROCm's `GPU-XX`.
 
     AMD's runtimes may give a UUID whose sixteen bytes are the ASCII of the kernel's sixteen hex digits.
     """
     digits = re.sub(r"^gpu-|[-:]", "", (text or "").lower())
     if re.fullmatch(r"(3[0-9]|6[1-6]){16}", digits):
         return card_id(f"GPU-{bytes.fromhex(digits).decode()}")
-    return (text or "") if digits.removeprefix("0x").strip("0") else ""
+    return "" if re.fullmatch(r"(0x)?0*|xx", digits) else text or ""
