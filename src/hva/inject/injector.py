@@ -59,7 +59,7 @@ class Injector:
         self.for_children = injection if fault is None or fault.in_child else None
         # How often the fault has taken effect, here and in children.
         self.fired = 0
-        self.dropped_wait = False
+        self.dropped_wait = self.abandoned = False
         self._lists_sites = injection == Injection()
         self._leaks = LeakTracker(runtime) if injection.declared is None else None
         self._sites: dict[Site, None] = {}
@@ -104,7 +104,7 @@ class Injector:
         self._fallback = self._fallback or trace.fallback
 
     def trace(self, *, with_leaks: bool = False) -> Trace:
-        trace = Trace(tuple(self._sites), self._declined, self._fallback)
+        trace = Trace(tuple(self._sites), self._declined, self._fallback, self.abandoned)
         if self._leaks is None or not with_leaks:
             return trace
         return replace(trace, leaks=self._leaks.leaked_objects(), leaked_descriptors=self._leaks.leaked_descriptors())
@@ -162,6 +162,12 @@ class Injector:
 def active_injector() -> Injector | None:
     """Returns the injector of the check that is running, if it has one."""
     return cast("Injector | None", CALL_HOOKS.injector)
+
+
+def note_abandoned() -> None:
+    """Records that the running check leaves objects open on purpose, because closing them could hang or crash."""
+    if injector := active_injector():
+        injector.abandoned = True
 
 
 def injects_declared_fault(*ops: str) -> bool:

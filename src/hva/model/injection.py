@@ -43,6 +43,8 @@ class Trace(Struct, frozen=True):
     declined: bool = False
     # Why the check may go on without the call that the fault hit.
     fallback: str = ""
+    # The check left objects open on purpose, because closing them could hang or crash.
+    abandoned: bool = False
     # The driver's objects and the file descriptors that the check left behind.
     leaks: tuple[str, ...] = ()
     leaked_descriptors: tuple[str, ...] = ()

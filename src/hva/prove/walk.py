@@ -64,8 +64,11 @@ def _fail(runner: FaultRunner, kind: FaultKind, target: Target) -> InjectionResu
         runner.replace_workers()
         runs = runner.inject(kind, target)
     result, fallback = runs[0].result, runs[0].trace.fallback
-    if flaw := next((each.result.reason for each in runs if each.result.synth), "") or _leaks(runner, runs):
+    closed = [each for each in runs if not each.trace.abandoned]
+    flaw = next((each.result.reason for each in runs if each.result.synth), "") or _leaks(runner, closed)
+    if flaw or len(closed) < len(runs):
         runner.replace_workers()
+    if flaw:
         return InjectionResult(label, "flawed", flaw)
     if not result.faults_fired:
         return InjectionResult(label, "unreached", result.reason if result.outcome == "fail" else "")

@@ -10,6 +10,7 @@ from hva.drivers.errors import DriverError
 from hva.drivers.ofi.constants import FI_EFA_FEATURE_OPS
 from hva.drivers.ofi.structs import EfaFeatureOps
 from hva.drivers.ofi.tables import OFI, attempt, call
+from hva.inject.injector import note_abandoned
 from hva.kit.ofi.offers import Offer
 from hva.kit.trial import Trial
 
@@ -25,8 +26,7 @@ class Domain:
         self.keys = itertools.count(1)
         # After a message that has stopped halfway, tcp refuses to close its endpoint or what that endpoint held.
         self.may_stay_busy = False
-        # Whether it and all its objects are left to the end of the process.
-        self.is_abandoned = False
+        self._is_abandoned = False
         OFI.call("fabric", self.info.fabric_attr, fabric := ctypes.c_void_p(), None)
         self._fabric = fabric.value or 0
         trial.defer(lambda: self.close("fabric", self._fabric))
@@ -52,10 +52,15 @@ class Domain:
         self.trial.defer(lambda: self.close(kind, opened.value or 0))
         return opened.value or 0
 
+    def abandon(self) -> None:
+        """Leaves it and all its objects to the end of the process."""
+        self._is_abandoned = True
+        note_abandoned()
+
     def close(self, kind: str, handle: int) -> None:
         """Closes one of its objects, unless the domain has been abandoned."""
         try:
-            if not self.is_abandoned:
+            if not self._is_abandoned:
                 call(f"close.{kind}", handle)
         except DriverError as error:
             if not (self.may_stay_busy and error.code == errno.EBUSY):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from hva.drivers.errors import DriverError
+from hva.inject.injector import note_abandoned
 from hva.kit.ofi.fixture import OfiPort
 from hva.kit.ofi.work import recv, send
 from hva.kit.outcomes import Mismatch
@@ -29,6 +30,7 @@ def abandon(trial: Trial) -> None:
     _ABANDONED.extend(trial.releases)
     trial.releases.clear()
     trial.pollers.clear()
+    note_abandoned()
 
 
 class Loopback:
