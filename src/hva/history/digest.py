@@ -248,8 +248,9 @@ class Digester:
                 readings.places.append(place_of(ranks[host], nic))
                 readings.values.append(rate)
         for row in document.tests:
+            has_figures = len(row.perf) > len(b"null") and (row.status == "pass" or row.waived)
             # A pair's own figure may be its partner's fault. The sweep's is not.
-            if len(row.perf) <= len(b"null") or row.status != "pass" or (sweep.bandwidth and row.id in PAIR_CHECKS):
+            if not has_figures or (sweep.bandwidth and row.id in PAIR_CHECKS):
                 continue
             for result, metric, flat in _metrics_in(row, nodes):
                 receipt, name = metric.receipt or _Receipt(), metric.name

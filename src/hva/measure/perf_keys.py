@@ -19,11 +19,17 @@ _SAMPLES_KEY = re.compile(rf"(?P<name>.+)\.(?P<stat>samples){_SIZE}\.(?P<unit>[^
 _size_label = lru_cache(maxsize=256)(format_size)
 
 
-def with_perf(entry: Entry) -> Entry:
-    """Returns the entry with its flat keys. If it didn't pass on every slot, it keeps no number at all."""
+def with_perf(entry: Entry, *, each_alone: bool = False) -> Entry:
+    """Returns the entry with its flat keys. If it didn't pass on every slot, it keeps no number at all.
+
+    But a waived check keeps those of its passes if the slots ran `each_alone`: the run passes, and is compared.
+    """
     if not any(result.metrics or result.rerun for result in entry.results):
         return entry
-    if entry.status != "pass":
+    if entry.waived and each_alone:
+        kept = (each if each.outcome == "pass" else _without_metrics(each) for each in entry.results)
+        entry = replace(entry, results=tuple(kept))
+    elif entry.status != "pass":
         return replace(entry, results=tuple(map(_without_metrics, entry.results)))
     return replace(entry, perf=flatten(named_metrics(entry.results)))
 

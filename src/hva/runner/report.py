@@ -67,10 +67,14 @@ def _judged(state: RunState, stopped: str | None) -> Report:
     layout, plan, execution = state.layout, state.plan, state.execution
     entries = [execution.entries.get(step.spec.id) or entry_of(layout, step, {}) for step in plan.steps]
     at_the_end = [] if stopped else [*_speed_findings(state, entries), *unburnt(plan, entries, layout.host_of_rank)]
-    entries = [with_perf(each) if _may_be_waived(each, state.settings) else each for each in entries]
+    undecided = {each.id for each in entries if _may_be_waived(each, state.settings)}
     if stopped:
         entries = [replace(each, note=f"{each.note}; {stopped}") if each.flagged else each for each in entries]
     entries, findings, idle_waivers = with_waivers(state, entries, [*state.remarks.findings, *at_the_end])
+    entries = [
+        with_perf(each, each_alone=step.spec.group == "rank") if each.id in undecided else each
+        for step, each in zip(plan.steps, entries, strict=True)
+    ]
     findings = _without_echoes(findings)
     failure = stopped or why_gate_fails(entries, findings, _idle_cause(state))
     inventory = make_inventory(state)

@@ -89,7 +89,7 @@ def _has_moved(row: compare.Row, threshold: float) -> bool:
 
 def _lost_to_a_waiver(rows: Sequence[compare.Row]) -> list[str]:
     checks = list(dict.fromkeys(row.key.check for row in rows if row.verdict == "?" and not row.after))
-    return [f"warning: a waived failure leaves no figure to compare in {first_few(checks)}"] if checks else []
+    return [f"warning: a waived failure leaves figures that can't be compared in {first_few(checks)}"] if checks else []
 
 
 def _too_noisy(rows: Sequence[compare.Row]) -> list[str]:

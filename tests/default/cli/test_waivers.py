@@ -228,4 +228,40 @@ def test_a_waived_gpu_does_not_hide_that_another_is_slow(hva):
     found = [each["cause"] for each in run.report["findings"] if each["severity"] == "error"]
     assert (run.code, found, run.checks["rates"]["waived"]) == (1, ["slower-than-required"], True), run
     assert "in another run" in run.report["findings"][0]["summary"]
-    assert not any(each.get("metrics") for each in run.checks["rates"]["results"])
+    assert [each["device"] for each in run.checks["rates"]["results"] if not each.get("metrics")] == ["GPU 2"]
+
+
+def test_a_waived_gpu_does_not_hide_that_another_has_become_slower(hva):
+    config = hva.write("s.toml", table(cause='"gpu-worn"', part=json.dumps(f"{socket.gethostname()}/GPU {BAD_GPU}")))
+    steady = RATES.replace("10 if ordinal == 1", "80 if ordinal == 1")
+    sources = {"healthy": steady.replace("== 2", "== 9"), "steady": steady, "slower": RATES}
+    for name, source in sources.items():
+        run = hva.site(source, "--backend", "sim-hip", "--kind", "perf", "--config", config, "--report", name)
+        assert run.code == 0, run
+    same, worse = (hva("compare", name, "--baseline", "healthy", "--fail-on-regression") for name in list(sources)[1:])
+    assert (same.code, worse.code) == (0, 1), (same, worse)
+    assert len([line for line in worse.lines if "worse" in line and "rate" in line]) == 1, worse
+
+
+ONE_END_IS_WORN = """
+    from hva import Gpu, Machine, Meter, Peer, cause, check
+
+    cause("gpu-worn", remedy="replace it")
+
+    @check(category="site/x")
+    def rates(gpu: Gpu, peer: Peer, machine: Machine, meter: Meter):
+        meter.record("rate", "MB/s", 100)
+        peer.barrier()
+        if peer.rank:
+            machine.error("gpu-worn", gpu, "it is worn")
+"""
+
+
+def test_what_was_measured_together_with_a_waived_part_is_not_kept(hva):
+    config = hva.write("s.toml", table(cause='"gpu-worn"', part=json.dumps(f"{socket.gethostname()}/GPU {BAD_GPU}")))
+    run = hva.site(
+        ONE_END_IS_WORN, "--backend", "sim-hip", "-n", 2, "--device", "0,2", "--kind", "perf", "--config", config
+    )
+    rates = run.checks["rates"]
+    assert (rates["waived"], rates["reduced_from"], rates["perf"]) == (True, {"0": "pass", "1": "fail"}, {}), run
+    assert not any(each.get("metrics") for each in rates["results"])

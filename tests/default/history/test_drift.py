@@ -29,6 +29,14 @@ def test_two_percent_a_week_is_found(hosts, apart):
     assert found.weekly_loss == pytest.approx(0.02, abs=0.004)
 
 
+def test_the_figures_beside_a_waived_failure_count():
+    def waived(report):
+        return replace(report, tests=tuple(replace(each, status="fail", waived=True) for each in report.tests))
+
+    found = history(map(waived, fleet_weeks(lambda host, n: 1 if host else 0.98**n)))
+    assert named(found.slowing) == [("part", "n0/mlx5_0")]
+
+
 @pytest.mark.parametrize(
     "speed",
     [

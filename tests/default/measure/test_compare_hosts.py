@@ -170,7 +170,7 @@ def test_a_waived_failure_and_the_verdicts_row_are_no_regression():
     waived = check(result("pass", 0, "GPU 0"), result("fail", 1, "GPU 0"), gate_fail=False, waived=True)
     comparison = compared(rates(1, 1), report(waived, own_reports.entry(VERDICT_ID, "fail", category=VERDICT_CATEGORY)))
     assert ([each.reason for each in comparison.statuses], comparison.regressions) == (["waived: broken"], 0)
-    assert "warning: a waived failure leaves no figure to compare in c" in lines(rates(1, 1), report(waived))
+    assert "warning: a waived failure leaves figures that can't be compared in c" in lines(rates(1, 1), report(waived))
 
 
 def test_a_waiver_covers_only_its_own_part():
