@@ -30,7 +30,7 @@ def blame_in(parts: Parts) -> list[Blame]:
     explained: dict[str, set[str]] = {}
     blame = []
     for each in parts.report.findings:
-        if (each.severity != "error" and not each.waived) or each.evidence == "refuted":
+        if not each.is_error or each.evidence == "refuted":
             continue
         for check in each.checks:
             explained.setdefault(check, set()).update(part.host for part in each.parts)

@@ -121,7 +121,7 @@ def health_of(report: Report, facts: HostFacts, failures: Sequence[Failure], spa
 
 def _accounted_for(report: Report, facts: HostFacts) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Returns the GPUs and the NICs that keep no node drained: those at work, and those whose error is waived."""
-    waived = (each for each in report.findings if each.waived and each.waiver and each.waiver.severity == "error")
+    waived = (each for each in report.findings if each.waived)
     parts = [part for each in waived for part in each.parts]
     gpus = [_gpu(facts, ordinal) for ordinal in range(len(facts.runtime.devices))]
     gpus += [_short(part.label) for part in parts if part.kind == "gpu"]

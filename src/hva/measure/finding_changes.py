@@ -24,7 +24,7 @@ def finding_changes(sides: Sides, statuses: Sequence[Change]) -> list[Change]:
     undiagnosed = not _has_findings(sides.before)
     changes: dict[tuple[str, Part], Change] = {}
     for finding, part in _findings(sides.after):
-        key, now = (finding.cause, part), _grade(finding)
+        key, now = (finding.cause, part), finding.grade
         was = earlier.get(key, ABSENT)
         if part.host and part.host not in sides.before.latest:
             was = of_all.get((finding.cause, replace(part, host="")), ABSENT)
@@ -52,15 +52,11 @@ def _parts(run: Parts, finding: Finding) -> Iterable[Part]:
     return map(run.plain, finding.parts) if finding.parts else [Part("run", device=finding.part)]
 
 
-def _grade(finding: Finding) -> str:
-    return "waived" if finding.waived else finding.severity
-
-
 def _grades(side: Side) -> _Grades:
     grades: _Grades = {}
     for finding, part in _findings(side):
         key = finding.cause, part
-        grades[key] = max(grades.get(key, ABSENT), _grade(finding), key=_GRADES.index)
+        grades[key] = max(grades.get(key, ABSENT), finding.grade, key=_GRADES.index)
     return grades
 
 

@@ -105,7 +105,7 @@ class _Blame:
     def __init__(self, parts: Parts, findings: Iterable[Finding]) -> None:
         self._alone: set[Part] = set()
         self._by_host: dict[str, set[Part]] = {}
-        for finding in (each for each in findings if each.severity == "error" or each.waived):
+        for finding in (each for each in findings if each.is_error):
             named = [whole_card(parts.plain(part)) for part in finding.parts]
             self._alone.update(() if named[1:] else named)
             for part in filter(lambda part: part.host, named):

@@ -77,6 +77,15 @@ class Finding(Struct, frozen=True, kw_only=True):
         """Tells whether it would fail the gate but for a waiver. The part is as bad as with an error."""
         return self.waiver is not None and not self.waiver.expired and self.waiver.severity == "error"
 
+    @property
+    def grade(self) -> Severity | Literal["waived"]:
+        return "waived" if self.waived else self.severity
+
+    @property
+    def is_error(self) -> bool:
+        """Tells whether it is an error, waived or not."""
+        return self.severity == "error" or self.waived
+
 
 class Result(Struct, frozen=True, omit_defaults=True):
     outcome: Outcome

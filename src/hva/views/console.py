@@ -161,7 +161,7 @@ class Console:
         for table in burn_tables(report):
             self._show_block(table.title, render([table], "text").split("\n")[1:])
         for group in by_cause(report.findings):
-            severity, parts = grade(group[0]), ", ".join(each.part for each in group)
+            severity, parts = group[0].grade, ", ".join(each.part for each in group)
             style = "bold red" if severity == "error" else "yellow"
             self._say((f"{severity}: ", style), parts, (f"  [{group[0].cause}]", "dim"))
             for name, text in fields_of(group):
@@ -214,10 +214,6 @@ def headline(report: Report) -> str:
 def waived_count(report: Report) -> str:
     count = sum(each.waived for each in report.findings)
     return f"{count} finding(s) waived" if count else ""
-
-
-def grade(finding: Finding) -> str:
-    return "waived" if finding.waived else finding.severity
 
 
 def notices(report: Report) -> list[str]:
@@ -295,7 +291,7 @@ _MOST_LINES = 8
 def by_cause(findings: Sequence[Finding]) -> list[list[Finding]]:
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
-        groups.setdefault((grade(finding), finding.cause), []).append(finding)
+        groups.setdefault((finding.grade, finding.cause), []).append(finding)
     return list(groups.values())
 
 
@@ -307,7 +303,7 @@ def fields_of(group: Sequence[Finding]) -> Iterator[tuple[str, str]]:
     marked = [each for each in group if each.waiver]
     yield from _alike("waiver", marked, [str(each.waiver) for each in marked], named=len(marked) < len(group))
     serials = list(dict.fromkeys(serial for each in group for serial in each.serials))
-    if first.severity == "error" or first.waived:
+    if first.is_error:
         yield from _capped("device", serials)
     yield "checks", first_few(list(dict.fromkeys(check for each in group for check in each.checks)))
     if first.severity == "error" or first.evidence != "static":

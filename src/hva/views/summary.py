@@ -9,7 +9,7 @@ from hva.model.report import Node, Report
 from hva.model.result import Evidence
 from hva.views.blocks import Table, render
 from hva.views.burn import burn_tables
-from hva.views.console import detail, grade, headline, notices
+from hva.views.console import detail, headline, notices
 from hva.views.coverage import exercised_line, not_covered
 from hva.views.fleet import fleet_table, with_serials
 
@@ -55,7 +55,7 @@ def _findings(report: Report) -> list[Table]:
             f"findings: {evidence}",
             ("severity", "part", "cause", "what was seen", "remedy", "repeat"),
             [
-                (grade(each), each.part, each.cause, with_serials(each), each.remedy, each.repeat or "")
+                (each.grade, each.part, each.cause, with_serials(each), each.remedy, each.repeat or "")
                 for each in report.findings
                 if each.evidence == evidence
             ],

@@ -14,7 +14,7 @@ from hva.model.report import Entry, Report
 from hva.model.result import Finding, Result
 from hva.views.blocks import Block, Table, code, code_block, escape, render
 from hva.views.burn import burn_tables
-from hva.views.console import detail, grade, headline
+from hva.views.console import detail, headline
 from hva.views.coverage import not_covered_in_brief
 from hva.views.fleet import fleet_table
 from hva.views.summary import remarks, run_facts, versions
@@ -191,7 +191,7 @@ class _Ticket:
 
     def other_findings(self) -> Table:
         rows = [
-            (grade(each), _short(each.part), each.cause, _seen(each), each.remedy)
+            (each.grade, _short(each.part), each.cause, _seen(each), each.remedy)
             for subject, findings in self._about.items()
             if subject not in self.bad
             for each in findings

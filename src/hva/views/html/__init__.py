@@ -7,7 +7,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from hva.model.hosts import fold_hosts
 from hva.model.report import Report
 from hva.views.burn import burn_tables
-from hva.views.console import detail, grade, notices, waived_count
+from hva.views.console import detail, notices, waived_count
 from hva.views.fleet import fleet_table, with_serials
 from hva.views.html import plots
 from hva.views.html.drawings import bandwidth_charts, bus_charts, node_pictures
@@ -28,7 +28,6 @@ def as_html(report: Report) -> str:
         hosts=fold_hosts(node.host for node in report.nodes),
         notices=notices(report),
         waived=waived_count(report),
-        grade=grade,
         detail=lambda entry: detail(entry, report.launch.np),
         with_serials=with_serials,
         pictures=node_pictures(report, marks),
