@@ -1,5 +1,7 @@
 """Rules for every lane. A lane is a folder of tests/."""
 
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -31,6 +33,14 @@ def _locks_of_our_own(tmp_path_factory):
     """Lanes that run side by side must not take turns on the CPU device or on Soft-RoCE."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HVA_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_seed():
+    """A seed chooses data, partners and the sites of faults. With a new one each time, no failure would repeat."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HVA_SEED", os.environ.get("HVA_SEED", "1"))
         yield
 
 

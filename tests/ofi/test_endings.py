@@ -121,7 +121,6 @@ LEAKS = """
         ofi.endpoint("rdma").region(64)
         abandon(ofi.trial)
 """
-WALK = ("prove", "--walk", "--seed", 1)
 # A walk loses the device at three sites, which its seed chooses.
 LOSING_AT_EVERY_SITE = "from hva.prove import walk; walk._LOSSES = 1000; import hva.__main__"
 
@@ -168,21 +167,21 @@ def test_a_rank_that_waits_for_its_partner_keeps_serving_its_reads(hva):
 def test_an_endpoint_that_could_not_be_bound_crashes_nothing(tmp_path, tcp):
     hva = Hva(tmp_path, (sys.executable, "-c", LOSING_AT_EVERY_SITE))
     flags = ("--checks", hva.write("site.py", OPENS), "--filter", "opens", "--verbose")
-    run = hva(*WALK, *flags, env=tcp | FEW_BUFFERS)
+    run = hva("prove", "--walk", *flags, env=tcp | FEW_BUFFERS)
     assert run.code == 0, run
     assert re.findall(r"named +(fail|lose) fi_ep_bind .*, 0\) failed", run.stdout) == ["fail", "lose"], run
     assert int(re.search(r"named=(\d+)", run.stdout)[1]) >= 20
 
 
 def test_each_call_may_fail_and_nothing_is_left(hva):
-    run = hva(*WALK, "-n", 2, "--filter", "ofi_control_write_*", env=over("shm", "2.6"))
+    run = hva("prove", "--walk", "-n", 2, "--filter", "ofi_control_write_*", env=over("shm", "2.6"))
     assert run.code == 0, run
     assert int(re.search(r"named=(\d+)", run.stdout)[1]) >= 30
 
 
 def test_the_walk_names_each_kind_of_object_that_is_left(hva, tcp):
     flags = ("--checks", hva.write("site.py", LEAKS), "--filter", "frees_nothing")
-    run = hva(*WALK, *flags, env=tcp)
+    run = hva("prove", "--walk", *flags, env=tcp)
     assert run.code == 1, run
     for maker in ("fabric", "domain", "cq_open", "av_open", "endpoint", "mr_regattr"):
         assert f"1 from fi_{maker}" in run.stdout, run

@@ -29,6 +29,7 @@ from hva.model.units import KiB, parse_size
 T = TypeVar("T")
 
 _LEAST_MAX_BYTES = 4 * KiB
+_SEED = whole_number(0, (1 << 63) - 1)
 
 _MOST_RANKS = 1 << 20
 # Each rank is a process. Eight GPUs in eight partitions each take 64.
@@ -61,7 +62,7 @@ def add_shared_flags(parser: Parser) -> None:
 
     add = parser.add_argument_group("how").add_argument
     add("--max-bytes", metavar="SIZE", type=_size, help="scale every size down to this, such as 1MiB")
-    add("--seed", metavar="N", type=whole_number(0, (1 << 63) - 1), help="repeat a run's data patterns")
+    add("--seed", metavar="N", type=_SEED, help="repeat a run's data patterns")
     add_config_flags(add)
 
 
@@ -131,7 +132,7 @@ def local_settings(
         filter_id=arguments.filter,
         filter_category=arguments.filter_category,
         backend=backend_of(arguments.backend, arguments.filter_category),
-        seed=int.from_bytes(os.urandom(3), "big") if seed is None else seed,
+        seed=_default_seed() if seed is None else seed,
         **{"allow_cpu": arguments.allow_cpu, **more},
     )
 
@@ -157,6 +158,13 @@ def settings_from(arguments: argparse.Namespace, command: Sequence[str], **more:
 
 def site_files(paths: Sequence[str]) -> tuple[SiteFile, ...]:
     return tuple(SiteFile(path, read_input(path, "checks file")) for path in dict.fromkeys(paths))
+
+
+def _default_seed() -> int:
+    try:
+        return _SEED(text) if (text := os.environ.get("HVA_SEED")) else int.from_bytes(os.urandom(3), "big")
+    except argparse.ArgumentTypeError as error:
+        raise UsageError(f"HVA_SEED: {error}") from None
 
 
 def _size(text: str) -> int:

@@ -165,3 +165,13 @@ def test_lint_tells_a_policy_of_rocms_suite_the_one_row_to_add(hva):
 
 def test_version_names_the_commit(hva):
     assert re.fullmatch(r"hva \d+\.\d+\.\d+ \(git ([0-9a-f]{12}|unknown)\)\n", hva("--version").stdout)
+
+
+def test_the_seed_is_the_flags_or_the_variables_or_a_new_one(hva):
+    def seed(variable, *flags):
+        return hva.site(SMOKE, *flags, env={"HVA_SEED": variable}).report["seed"]
+
+    assert (seed(7), seed(7, "--seed", 0)) == (7, 0)
+    assert len({seed("") for _ in range(3)}) > 1
+    run = hva.site(SMOKE, env={"HVA_SEED": "seven"})
+    assert (run.code, "HVA_SEED" in run.stderr) == (2, True), run
