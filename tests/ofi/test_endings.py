@@ -164,10 +164,11 @@ def test_a_rank_that_waits_for_its_partner_keeps_serving_its_reads(hva):
     assert run.with_status("pass") == {"naps"}, run
 
 
-def test_an_endpoint_that_could_not_be_bound_crashes_nothing(tmp_path, tcp):
+@pytest.mark.parametrize("as_efa", [False, True])
+def test_an_endpoint_that_could_not_be_bound_crashes_nothing(tmp_path, tcp, as_efa):
     hva = Hva(tmp_path, (sys.executable, "-c", LOSING_AT_EVERY_SITE))
     flags = ("--checks", hva.write("site.py", OPENS), "--filter", "opens", "--verbose")
-    run = hva("prove", "--walk", *flags, env=tcp | FEW_BUFFERS)
+    run = hva("prove", "--walk", *flags, env=(live(one_efa(), tmp_path) if as_efa else tcp) | FEW_BUFFERS)
     assert run.code == 0, run
     assert re.findall(r"named +(fail|lose) fi_ep_bind .*, 0\) failed", run.stdout) == ["fail", "lose"], run
     assert int(re.search(r"named=(\d+)", run.stdout)[1]) >= 20

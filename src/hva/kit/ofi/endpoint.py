@@ -104,8 +104,8 @@ class Endpoint:
             return
         self._open = False
         self.trial.pollers[:] = [poll for poll in self.trial.pollers if poll != self.cq.poll]
-        self._has_av = self._has_av or not attempt("ep_bind", self.handle, self._av, 0)
-        if self._would_wait_to_close() or self._might_crash_to_close():
+        # The ofi_rxm of 1.17 crashes as it closes an endpoint that has no address vector.
+        if not self._has_av or self._would_wait_to_close() or self._might_crash_to_close():
             self.domain.abandon()
         self.domain.may_stay_busy |= bool(self.cq.pending) and self.provider in SOCKET_PROVIDERS
         for mr in list(self._regions) if self.domain.offer.mr_mode & MrMode.ENDPOINT else ():
@@ -284,15 +284,9 @@ class Endpoint:
         )
 
     def _might_crash_to_close(self) -> bool:
-        """Tells whether the ofi_rxm of 1.17 might crash.
-
-        It does if the endpoint has no address vector, and over tcp if a large message has stopped halfway.
-        """
-        provider = self.domain.offer.domain.provider
-        if not self._has_av:
-            return provider.endswith(";ofi_rxm")
+        """Tells whether a large message may have stopped halfway, which ofi_rxm over tcp doesn't survive in 1.17."""
         sizes = (request.work.region.size for request in self.cq.pending.values())
-        return provider == "tcp;ofi_rxm" and max(sizes, default=0) > _RXM_LARGEST_SENT
+        return self.domain.offer.domain.provider == "tcp;ofi_rxm" and max(sizes, default=0) > _RXM_LARGEST_SENT
 
 
 def _has_option(op: str, option: Option, code: int) -> bool:
