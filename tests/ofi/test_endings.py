@@ -174,6 +174,13 @@ def test_an_endpoint_that_could_not_be_bound_crashes_nothing(tmp_path, tcp, as_e
     assert int(re.search(r"named=(\d+)", run.stdout)[1]) >= 20
 
 
+def test_cassini_closes_an_endpoint_although_its_memory_could_not_be_closed(tmp_path):
+    hva = Hva(tmp_path, (sys.executable, "-c", LOSING_AT_EVERY_SITE))
+    flags = ("--checks", hva.write("site.py", POSTS_A_RECEIVE), "--filter", "leaves_a_receive")
+    run = hva("prove", "--walk", *flags, env=live(cray_ex(), tmp_path) | FEW_BUFFERS)
+    assert run.code == 0, run
+
+
 def test_each_call_may_fail_and_nothing_is_left(hva):
     run = hva("prove", "--walk", "-n", 2, "--filter", "ofi_control_write_*", env=over("shm", "2.6"))
     assert run.code == 0, run

@@ -108,9 +108,10 @@ class Endpoint:
         if not self._has_av or self._would_wait_to_close() or self._might_crash_to_close():
             self.domain.abandon()
         self.domain.may_stay_busy |= bool(self.cq.pending) and self.provider in SOCKET_PROVIDERS
-        for mr in list(self._regions) if self.domain.offer.mr_mode & MrMode.ENDPOINT else ():
-            self._close_region(mr)
-        self.domain.close("endpoint", self.handle)
+        with self.trial.scope():
+            self.trial.defer(partial(self.domain.close, "endpoint", self.handle))
+            for mr in self._regions if self.domain.offer.mr_mode & MrMode.ENDPOINT else ():
+                self.trial.defer(partial(self._close_region, mr))
 
     def try_option(self, option: Option, value: Any, *refusals: int) -> bool:
         """Sets an option. Returns False if the provider doesn't have it, or gives one of these errors."""
